@@ -1,0 +1,1 @@
+"""Test whether a reasoning model holds words before it writes them."""

@@ -1,0 +1,80 @@
+"""`run.json`: what a run's results depend on, and where they came from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from forelens.errors import RunError
+from forelens.study import Study
+
+FORMAT = "forelens run"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    revision: str | None
+    fingerprint: str
+    """A digest of the weights."""
+    prompt_fingerprint: str
+    """A digest of the vocabulary and of how a question becomes a prompt."""
+    blocks: int
+    dtype: str
+    device: str
+    reasoning: str
+    """"native" or "prompted"."""
+
+
+@dataclass(frozen=True)
+class LensRecord:
+    name: str
+    kind: str
+    """logit, jacobian, tuned or custom."""
+    source: str | None
+    """What `--lens` takes to load it again. None for a Python object."""
+    layers: list[int]
+    signature: list[float]
+    """Its output on fixed probes, by which it is recognised."""
+    verified: str
+    """How it is known to belong to the model: "weights", "name" or "unverified"."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    study: Study
+    """With the sampling, the token budget and the dtype as they were resolved."""
+    model: ModelRecord
+    lenses: list[LensRecord]
+    versions: dict[str, str]
+    notes: list[str] = field(default_factory=list)
+    """What the readers of the question and trace files assumed or left out."""
+    experiments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The settings of `steering` and `thinking`, once they have been started."""
+
+    def to_json(self) -> dict[str, Any]:
+        return (
+            {"format": FORMAT, "format_version": FORMAT_VERSION}
+            | vars(self)
+            | {
+                "study": vars(self.study) | {"columns": dict(self.study.columns)},
+                "model": vars(self.model),
+                "lenses": [vars(lens) for lens in self.lenses],
+            }
+        )
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        if stored["format_version"] > FORMAT_VERSION:
+            raise RunError(
+                f"This run has format version {stored['format_version']}, and this forelens "
+                f"reads up to {FORMAT_VERSION}. Upgrade forelens to open it."
+            )
+        return cls(
+            study=Study(**stored["study"]),
+            model=ModelRecord(**stored["model"]),
+            lenses=[LensRecord(**lens) for lens in stored["lenses"]],
+            versions=stored["versions"],
+            notes=stored["notes"],
+            experiments=stored["experiments"],
+        )

@@ -1,0 +1,1 @@
+"""From readings to scores, intervals and verdicts. Nothing here needs a model."""
