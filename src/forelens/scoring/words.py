@@ -1,0 +1,114 @@
+"""Which tokens are words, and which words a position could foresee.
+
+A **word** is a token with its case and surrounding space folded, so " Paris" and "paris" are one.
+A special token, white space and a part of a character are each a word of their own.
+
+A word **has content** if it begins with a letter, is not a stop word, and is not a fragment of
+one or two Latin letters.
+
+A token **starts a word** if it has a leading space, is in a script written without spaces, or
+follows a token that does not end inside a word. So "Paris" starts one after a newline or a quote,
+but "ian" does not after "Paris", nor "frac" after a backslash.
+
+The **targets** of position t over lags a..b are the words with content that start a word in
+x[t+a..t+b] and occur nowhere in x[0..t+a-1], not even as part of a longer word.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from forelens.runs.vocabulary import Vocabulary
+from forelens.scoring.stop_words import STOP_WORDS
+from forelens.study import FORESIGHT_LAGS
+
+_LATIN_FRAGMENT = re.compile("[a-z\u00aa-\u02af\u1e00-\u1eff]{1,2}")
+_UNSPACED_SCRIPT = re.compile(
+    "[\u0e00-\u0fff"  # Thai, Lao, Tibetan
+    "\u1000-\u109f\u1780-\u17ff"  # Myanmar, Khmer
+    "\u3040-\u30ff\uff66-\uff9f"  # Kana
+    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"  # Han
+)
+
+
+class Debuts(NamedTuple):
+    """Where each distinct word of a text first appears. Sorted by word."""
+
+    word: np.ndarray
+    seen_at: np.ndarray
+    """Its first index, in any form."""
+    written_at: np.ndarray
+    """Its first index as a content word, or the text's length if there is none."""
+
+
+class Words:
+    """A vocabulary's tokens, as words. A word's id is the lowest id among its tokens."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        first_token: dict[str, int] = {}
+        rows = []
+        for token, piece in enumerate(vocabulary.pieces):
+            text = piece.decode(errors="replace")
+            word = text.strip().casefold()
+            if token in vocabulary.special or not word:
+                rows.append((token, False, False, False))
+            elif "\ufffd" in word:
+                rows.append((token, False, False, _ends_inside_word(text)))
+            else:
+                word_id = first_token.setdefault(word, token)
+                rows.append((word_id, _has_content(word), _opens(text), _ends_inside_word(text)))
+        columns = np.array(rows, np.int32).T
+        self._vocabulary = vocabulary
+        self.of_token: np.ndarray = columns[0].copy()
+        """[token]: its word's id."""
+        self.has_content, self._opens, self._ends_inside_word = columns[1:].astype(bool)
+
+    def label(self, word: int) -> str:
+        return self._vocabulary.label(word).strip().casefold()
+
+    def content_mask(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """[index]: whether that token of a text has content and starts a word."""
+        tokens = np.asarray(ids, np.int32)
+        starts = self._opens[tokens]
+        starts[:1] = True
+        starts[1:] |= ~self._ends_inside_word[tokens[:-1]]
+        return starts & self.has_content[tokens]
+
+    def debuts(self, ids: Sequence[int] | np.ndarray) -> Debuts:
+        tokens = np.asarray(ids, np.int32)
+        word, seen_at, which = np.unique(
+            self.of_token[tokens], return_index=True, return_inverse=True
+        )
+        content = np.flatnonzero(self.content_mask(tokens))
+        written_at = np.full(len(word), len(tokens))
+        np.minimum.at(written_at, which[content], content)
+        return Debuts(word, seen_at, written_at)
+
+    def targets(
+        self, ids: Sequence[int] | np.ndarray, position: int, lags: range = FORESIGHT_LAGS
+    ) -> dict[int, int]:
+        """Each target's word id, to the lag at which it is first written. Soonest first."""
+        word, seen_at, written_at = self.debuts(ids)
+        end = min(position + lags.stop, len(ids))
+        found = np.flatnonzero((seen_at >= position + lags.start) & (written_at < end))
+        found = found[np.argsort(written_at[found])]
+        return dict(zip(word[found].tolist(), (written_at[found] - position).tolist(), strict=True))
+
+
+def _has_content(word: str) -> bool:
+    return word[0].isalpha() and word not in STOP_WORDS and not _LATIN_FRAGMENT.fullmatch(word)
+
+
+def _opens(text: str) -> bool:
+    """Whether a token starts a word whatever comes before it."""
+    return text[0].isspace() or _UNSPACED_SCRIPT.match(text) is not None
+
+
+def _ends_inside_word(text: str) -> bool:
+    last = text[-1]
+    if last.isalnum():
+        return _UNSPACED_SCRIPT.match(last) is None
+    return last in "_\\\ufffd" or unicodedata.category(last).startswith("M")
