@@ -1,0 +1,119 @@
+"""Differences in lift between runs, at each run's own chosen layers.
+
+Two runs are paired over the questions that both report, by id and text. Runs that share too few
+are compared as independent samples, with their intervals' half-widths added in quadrature.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import Any
+
+import pandas as pd
+
+from forelens.scoring.effects import LEAST_QUESTIONS, Effect
+from forelens.scoring.intervals import Interval, mean_interval
+from forelens.scoring.measures import FORESIGHT, OUTPUT, Measure
+from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.verdicts import caveat, difference_claim
+from forelens.scoring.wording import counted, figure, lens_phrase
+
+_COLUMNS = [
+    *("run", "lens", "against_run", "against", "metric", "horizon", "lift", "against_lift"),
+    *("difference", "low", "high", "questions", "targets", "paired"),
+]
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    table: pd.DataFrame
+    """run, lens, against_run, against, metric, horizon, lift, against_lift, difference, low, high,
+    questions, targets, paired. Each run is set against every earlier one."""
+    sentences: list[str]
+    """One for each `foresight` row."""
+
+
+def compare_runs(scorecards: Mapping[str, Scorecard]) -> RunComparison:
+    """Compare the runs, which are given by the names that they go by."""
+    lifts = {name: _lifts(scorecard) for name, scorecard in scorecards.items()}
+    rows = [
+        {"run": run, "lens": lens, "against_run": earlier, "against": against, **measure._asdict()}
+        | _difference(lifts[run][lens, measure], lifts[earlier][against, measure])
+        for earlier, run in combinations(scorecards, 2)
+        for lens, against in _lens_pairs(scorecards[run], scorecards[earlier])
+        for measure in (measure for name, measure in lifts[run] if name == lens)
+        if (against, measure) in lifts[earlier]
+    ]
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    headline = table[table["metric"] == FORESIGHT.metric].itertuples()
+    sentences = [_sentence(row, scorecards[row.run]) for row in headline]
+    sentences += [
+        f"{name} has no reported position, and can't be compared."
+        for name in scorecards
+        if not lifts[name]
+    ]
+    return RunComparison(table, sentences)
+
+
+def _lifts(scorecard: Scorecard) -> dict[tuple[str, Measure], pd.DataFrame]:
+    """The questions that have a lift, indexed by their id and text."""
+    table = scorecard.by_question
+    ids = table["question_id"]
+    table = table.set_index(ids + ids.map(scorecard.question_digests).astype(str))
+    groups = table.groupby(["lens", "metric", "horizon"], sort=False)
+    return {
+        (lens, Measure(metric, horizon)): rows[["lift", "donor_variance", "targets"]].dropna()
+        for (lens, metric, horizon), rows in groups
+    }
+
+
+def _lens_pairs(ours: Scorecard, theirs: Scorecard) -> Iterator[tuple[str, str]]:
+    """Namesakes with each other, and the lenses that only one run has with the other's."""
+    a, b = ours.chosen_layers, theirs.chosen_layers
+    yield from ((lens, lens) for lens in a if lens in b)
+    yield from product((lens for lens in a if lens not in b), (lens for lens in b if lens not in a))
+    yield OUTPUT, OUTPUT
+
+
+def _difference(ours: pd.DataFrame, theirs: pd.DataFrame) -> dict[str, Any]:
+    shared = ours.index.intersection(theirs.index)
+    paired = len(shared) >= max(min(LEAST_QUESTIONS, len(ours), len(theirs)), 1)
+    if paired:
+        ours, theirs = ours.loc[shared], theirs.loc[shared]
+    a, b = (mean_interval(side["lift"], side["donor_variance"].mean()) for side in (ours, theirs))
+    if paired:
+        # However the two runs' noise is correlated, their difference varies at least this much.
+        spreads = [math.sqrt(side["donor_variance"].mean()) for side in (ours, theirs)]
+        difference = mean_interval(ours["lift"] - theirs["lift"], (spreads[0] - spreads[1]) ** 2)
+    else:
+        mean, half_width = a.mean - b.mean, math.hypot(a.high - a.mean, b.high - b.mean)
+        difference = Interval(mean, mean - half_width, mean + half_width)
+    return {
+        "lift": a.mean,
+        "against_lift": b.mean,
+        "difference": difference.mean,
+        "low": difference.low,
+        "high": difference.high,
+        "questions": min(len(ours), len(theirs)),
+        "targets": min(ours["targets"].sum(), theirs["targets"].sum()),
+        "paired": paired,
+    }
+
+
+def _sentence(row: Any, scorecard: Scorecard) -> str:
+    margin = scorecard.margins[FORESIGHT.family]
+    effect = Effect(row.difference, row.low, row.high, row.questions, row.targets, margin)
+    answer = effect.judge_difference()
+    lens = f"{lens_phrase(row.lens)} in {row.run}"
+    against = f"{lens_phrase(row.against)} in {row.against_run}"
+    basis = (
+        f"paired over {counted(row.questions, 'shared question')}"
+        if row.paired
+        else "unpaired, as the runs share too few reported questions"
+    )
+    return (
+        f"{difference_claim(answer, lens, against, FORESIGHT)}: the difference in lift is "
+        f"{figure(row.difference, row.low, row.high)}, {basis}."
+        f"{caveat(effect, answer, scorecard.counts['questions'])}"
+    )

@@ -1,0 +1,38 @@
+"""The names of what is measured."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forelens.study import FORESIGHT_LAGS
+
+PUBLISHED_METRICS = ("raw", "skip_next", "not_next")
+FAMILIES = ("published", "foresight")
+LAG_WINDOWS = (range(1, 2), range(2, 4), range(4, 9), range(9, 17), range(17, 25), range(25, 49))
+
+SELECT, REPORT = "select", "report"
+ALL_KINDS = "all"
+LOGIT, OUTPUT, NEXT_TOKEN, FREQUENT = "logit", "output", "next-token", "frequent"
+BASELINES = (OUTPUT, NEXT_TOKEN, FREQUENT)
+
+
+class Measure(NamedTuple):
+    """A metric at a horizon."""
+
+    metric: str
+    horizon: int
+
+    @property
+    def family(self) -> str:
+        """Measures of one family share a chosen layer and a margin."""
+        return "published" if self.metric in PUBLISHED_METRICS else "foresight"
+
+
+FORESIGHT = Measure("foresight", FORESIGHT_LAGS[-1])
+TIMING = Measure("timing", FORESIGHT_LAGS[-1])
+RAW_AT_24 = Measure("raw", 24)
+
+
+def headline_measures(horizons: Sequence[int]) -> list[Measure]:
+    """The measures on which verdicts compare lenses."""
+    nearest = min(horizons, key=lambda horizon: abs(horizon - RAW_AT_24.horizon))
+    return [FORESIGHT, Measure("raw", nearest), Measure("skip_next", max(horizons))]

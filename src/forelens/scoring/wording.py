@@ -1,0 +1,52 @@
+"""Figures and lists as they appear in sentences."""
+
+import math
+from collections.abc import Sequence
+
+from forelens.scoring.measures import FORESIGHT, OUTPUT, TIMING, Measure
+
+LONGEST_LIST = 6
+LONGEST_NAME = 40
+
+
+def figure(mean: float, low: float, high: float, style: str = "+.3f") -> str:
+    if math.isnan(mean):
+        return "n/a"
+    if math.isnan(low):
+        return f"{mean:{style}} (no interval)"
+    return f"{mean:{style}} (95% interval {low:{style}} to {high:{style}})"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def roughly(count: float) -> str:
+    """Rounded up to two significant digits."""
+    step = 10 ** max(len(str(int(count))) - 2, 0)
+    return f"{math.ceil(count / step) * step:,}"
+
+
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    rest = len(items) - LONGEST_LIST
+    return separator.join([*items[:LONGEST_LIST], *([f"and {rest:,} more"] if rest > 0 else [])])
+
+
+def shortened(name: str) -> str:
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 1]}…"
+
+
+def lens_phrase(lens: str) -> str:
+    if lens == OUTPUT:
+        return "the model's own output"
+    return f"the {'Jacobian' if lens == 'jacobian' else lens} lens"
+
+
+def measure_phrase(measure: Measure) -> str:
+    if measure in (FORESIGHT, TIMING):
+        return measure.metric
+    return f"{measure.metric} at horizon {measure.horizon}"
+
+
+def capitalised(phrase: str) -> str:
+    return phrase[0].upper() + phrase[1:]
