@@ -55,11 +55,10 @@ def notes(survey: Survey, scores: pd.DataFrame, counts: Mapping[str, int]) -> li
     ]
 
 
-def _positions(scores: pd.DataFrame, measure: Measure, half: str | None = None) -> int:
+def _positions(scores: pd.DataFrame, measure: Measure) -> int:
     """How many positions a measure scored, which is the same for every readout."""
-    rows = scores[(scores["lens"] == OUTPUT) & (scores["kind"] == ALL_KINDS)]
-    rows = rows[rows["metric"] == measure.metric]
-    return int(rows["positions"][(rows["split"] == half) | (half is None)].sum())
+    rows = measure.rows(scores[(scores["lens"] == OUTPUT) & (scores["kind"] == ALL_KINDS)])
+    return int(rows["positions"].sum())
 
 
 def _on_traces(survey: Survey, counts: Mapping[str, int]) -> Iterator[str]:
@@ -105,7 +104,7 @@ def _on_kinds(survey: Survey) -> Iterator[str]:
 def _on_layers(survey: Survey, scores: pd.DataFrame) -> Iterator[str]:
     if not shared_layers(survey.manifest):
         yield "The lenses share no layer below the last block, so each chose among its own."
-    if not _positions(scores, FORESIGHT, SELECT):
+    if not _positions(scores[scores["split"] == SELECT], FORESIGHT):
         yield (
             "The select half is too small to choose layers on. Where it gave no figure, the "
             "deepest competing layer stands in."

@@ -59,13 +59,12 @@ def _hit_table(horizons: Sequence[int]) -> np.ndarray:
 def _fates(sites: Sites, own: np.ndarray, top: np.ndarray, horizons: Sequence[int]) -> np.ndarray:
     """The fate of each of `top[site, source, readout]` in the future of its site."""
     lags = range(1, horizons[-1] + 1)
-    future = sites.future(own, lags)
-    tokens = np.unique(future)
+    tokens, future = np.unique(sites.future(own, lags), return_inverse=True)
     # Column 0 stands for every token that is in none of these futures.
     column = np.zeros(len(sites.words.of_token), np.int32)
     column[tokens] = np.arange(1, len(tokens) + 1)
     row = np.arange(len(own))[:, None] * (len(tokens) + 1)
-    cells = row + column[future]
+    cells = row + future.reshape(len(own), -1) + 1
 
     table = np.full(len(own) * (len(tokens) + 1), 2 * len(horizons))
     later = 2 * np.searchsorted(horizons, np.arange(2, lags.stop))

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from forelens.errors import RunError, SettingsError
+from forelens.errors import SettingsError
 from forelens.runs.folder import RunFolder
 from forelens.scoring import accounting, tables
 from forelens.scoring.agreement import agreement_table
-from forelens.scoring.layers import ChosenLayers, choose_layers, chosen_readouts
-from forelens.scoring.measures import FAMILIES, LAG_WINDOWS, RAW_AT_24, REPORT, SELECT
+from forelens.scoring.layers import ChosenLayers, choose_layers, chosen_readouts, is_chosen
+from forelens.scoring.measures import LAG_WINDOWS, PUBLISHED_METRICS, RAW_AT_24, REPORT, margins
 from forelens.scoring.scorecard import Scorecard
 from forelens.scoring.survey import Survey
 from forelens.scoring.verdicts import Judge
@@ -22,15 +22,21 @@ def score_run(folder: RunFolder, study: Study | None = None) -> Scorecard:
     manifest = folder.read_manifest()
     study = _rescored(manifest.study, study or manifest.study)
     survey = Survey(folder, manifest)
-    if not survey.questions:
-        raise RunError(f"{folder.path} holds no questions. Run the same command again.")
+    scores, layers = _score_every_layer(survey, study)
 
-    scores, layers, chosen = _score_every_layer(survey, study)
-    published, foresight = (survey.readouts.only(chosen[family]) for family in FAMILIES)
-    reported = survey.chosen_layers(published, foresight, study.horizons)
+    chosen = {
+        family: survey.readouts.only(chosen_readouts(survey.readouts.names, layers, family))
+        for family in ("published", "foresight")
+    }
+    reported = survey.chosen_layers(chosen, study.horizons)
     comparisons = tables.comparison_table(reported, chosen)
-    agreement = agreement_table(survey.sites, survey.halves[REPORT], published, foresight)
-    windows = [lags for lags in LAG_WINDOWS if lags[-1] <= manifest.study.reach]
+    agreement = agreement_table(survey.sites, survey.halves[REPORT], **chosen)
+    windows = {
+        lags: survey.lag_window(chosen["foresight"], lags)
+        for lags in LAG_WINDOWS
+        if lags[-1] <= manifest.study.reach
+    }
+
     judge = Judge(
         scores=scores,
         comparisons=comparisons,
@@ -44,9 +50,7 @@ def score_run(folder: RunFolder, study: Study | None = None) -> Scorecard:
     return Scorecard(
         scores=scores,
         comparisons=comparisons,
-        lags=tables.lag_table(
-            foresight.names, {lags: survey.lag_window(foresight, lags) for lags in windows}
-        ),
+        lags=tables.lag_table(chosen["foresight"].names, windows),
         agreement=agreement,
         by_question=tables.question_table(survey, reported, chosen),
         split=survey.split,
@@ -56,7 +60,7 @@ def score_run(folder: RunFolder, study: Study | None = None) -> Scorecard:
         unread_traces=survey.unread_traces,
         notes=accounting.notes(survey, scores, counts),
         question_digests={q.id: digest(q.history, q.text) for q in survey.questions},
-        margins=dict(zip(FAMILIES, (study.published_margin, study.margin), strict=True)),
+        margins=margins(study),
         experiments={},
     )
 
@@ -76,20 +80,14 @@ def _rescored(stored: Study, wanted: Study) -> Study:
     )
 
 
-def _score_every_layer(
-    survey: Survey, study: Study
-) -> tuple[pd.DataFrame, ChosenLayers, tables.Chosen]:
-    names = survey.readouts.names
+def _score_every_layer(survey: Survey, study: Study) -> tuple[pd.DataFrame, ChosenLayers]:
     # Layers are chosen at one horizon, whether or not the study shows it.
-    select = survey.every_layer(SELECT, sorted({*study.horizons, RAW_AT_24.horizon}))
-    layers = choose_layers(survey.manifest, names, select)
-    chosen = {family: chosen_readouts(names, layers, family) for family in FAMILIES}
-    select = {
-        m: o for m, o in select.items() if m.family == "foresight" or m.horizon in study.horizons
-    }
-    halves = [tables.score_table(survey, SELECT, select, chosen)]
-    del select
-    halves.append(
-        tables.score_table(survey, REPORT, survey.every_layer(REPORT, study.horizons), chosen)
+    horizons = sorted({*study.horizons, RAW_AT_24.horizon})
+    scores = pd.concat(
+        tables.score_table(survey, half, survey.every_layer(half, horizons))
+        for half in survey.halves
     )
-    return pd.concat(halves, ignore_index=True), layers, chosen
+    layers = choose_layers(survey.manifest, scores)
+    shown = scores["horizon"].isin(study.horizons) | ~scores["metric"].isin(PUBLISHED_METRICS)
+    scores = scores[shown].reset_index(drop=True)
+    return scores.assign(chosen=is_chosen(scores, layers)), layers

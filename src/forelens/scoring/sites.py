@@ -14,7 +14,7 @@ from forelens.scoring.arrays import find, paired_keys
 from forelens.scoring.words import Words
 
 # Enough to spread the cost of each array operation, and few enough to stay in the cache.
-BLOCK_SITES = 2048
+BLOCK_SITES = 1024
 
 
 class Span(NamedTuple):

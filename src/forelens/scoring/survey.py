@@ -1,7 +1,7 @@
 """A finished run, loaded and ready to be measured."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -49,21 +49,14 @@ class Survey:
 
     def every_layer(self, half: str, horizons: Sequence[int]) -> dict[Measure, Outcomes]:
         """Every measure of every readout. Donors are dropped block by block, to bound memory."""
-        parts = defaultdict(list)
-        for block in self.sites.blocks(self.halves[half]):
-            for measure, outcomes in self._measure(block, self.readouts, self.readouts, horizons):
-                parts[measure].append(outcomes.without_donors())
-        return {measure: Outcomes.concatenate(parts.pop(measure)) for measure in list(parts)}
+        blocks = self._measure(half, horizons, self.readouts, self.readouts)
+        return _joined((measure, outcomes.without_donors()) for measure, outcomes in blocks)
 
     def chosen_layers(
-        self, published: Readouts, foresight: Readouts, horizons: Sequence[int]
+        self, chosen: Mapping[str, Readouts], horizons: Sequence[int]
     ) -> dict[Measure, Outcomes]:
-        """Every measure of a few readouts on the `report` half, ready for paired differences."""
-        parts = defaultdict(list)
-        for block in self.sites.blocks(self.halves[REPORT]):
-            for measure, outcomes in self._measure(block, published, foresight, horizons):
-                parts[measure].append(outcomes)
-        return {measure: Outcomes.concatenate(parts.pop(measure)) for measure in list(parts)}
+        """Every measure of its family's readouts on the `report` half, ready to be paired."""
+        return _joined(self._measure(REPORT, horizons, **chosen))
 
     def lag_window(self, readouts: Readouts, lags: range) -> Outcomes:
         """`foresight` over other lags, on the `report` half."""
@@ -83,12 +76,13 @@ class Survey:
         return [self.sites.questions[number].id for number in self.halves[half].questions]
 
     def _measure(
-        self, block: Span, published: Readouts, foresight: Readouts, horizons: Sequence[int]
+        self, half: str, horizons: Sequence[int], published: Readouts, foresight: Readouts
     ) -> Iterator[tuple[Measure, Outcomes]]:
         sites, donors = self.sites, self._other_questions
-        yield from published_outcomes(sites, published, donors, block, horizons).items()
-        yield FORESIGHT, foresight_outcomes(sites, foresight, donors, block)
-        yield TIMING, foresight_outcomes(sites, foresight, self._earlier_in_trace, block)
+        for block in sites.blocks(self.halves[half]):
+            yield from published_outcomes(sites, published, donors, block, horizons).items()
+            yield FORESIGHT, foresight_outcomes(sites, foresight, donors, block)
+            yield TIMING, foresight_outcomes(sites, foresight, self._earlier_in_trace, block)
 
     def _span_of(self, half: str) -> Span:
         numbers = [n for n, q in enumerate(self.sites.questions) if self.split[q.id] == half]
@@ -102,8 +96,15 @@ class Survey:
         else:
             found = sum(trace.sample < study.samples for trace in self.traces)
             missing = len(self.split) * study.samples - found
-        if missing:
+        if missing or not self.traces:
             raise RunError(
-                f"{folder.path} is unfinished: it lacks {missing:,} of its traces. "
+                f"{folder.path} is unfinished: some of its traces are missing. "
                 "Run the same command again to finish it."
             )
+
+
+def _joined(blocks: Iterator[tuple[Measure, Outcomes]]) -> dict[Measure, Outcomes]:
+    parts = defaultdict(list)
+    for measure, outcomes in blocks:
+        parts[measure].append(outcomes)
+    return {measure: Outcomes.concatenate(parts.pop(measure)) for measure in list(parts)}

@@ -9,26 +9,25 @@ import pandas as pd
 from forelens.scoring.intervals import question_mean
 from forelens.scoring.measures import ALL_KINDS, BASELINES, LOGIT, OUTPUT, REPORT, Measure
 from forelens.scoring.outcomes import Outcomes
-from forelens.scoring.readouts import Readout
+from forelens.scoring.readouts import Readout, Readouts
 from forelens.scoring.survey import Survey
 
-Chosen = Mapping[str, Sequence[Readout]]
+Chosen = Mapping[str, Readouts]
 """A family of metrics, to the readouts at its chosen layers."""
 
+_TEXTS = ("lens", "against", "split", "kind", "metric", "question_id")
+_TYPES = {"layer": "Int64", **dict.fromkeys(_TEXTS, "str")}
 
-def score_table(
-    survey: Survey, half: str, measured: Mapping[Measure, Outcomes], chosen: Chosen
-) -> pd.DataFrame:
-    names, kinds = survey.readouts.names, survey.kinds_in(half)
-    groups = {ALL_KINDS: np.arange(len(kinds))}
-    groups |= {kind: np.flatnonzero(kinds == kind) for kind in set(survey.kind_labels.values())}
-    is_chosen = {family: [name in chosen[family] for name in names] for family in chosen}
+
+def score_table(survey: Survey, half: str, measured: Mapping[Measure, Outcomes]) -> pd.DataFrame:
+    kinds = survey.kinds_in(half)
+    groups = {ALL_KINDS: np.ones(len(kinds), bool)}
+    groups |= {kind: kinds == kind for kind in dict.fromkeys(survey.kind_labels.values())}
     return _stack(
-        _names(names)
+        _names(survey.readouts.names)
         | {"split": half, "kind": kind, **measure._asdict()}
-        | _figures(outcomes.of_questions(groups[kind]))
-        | {"chosen": is_chosen[measure.family]}
-        for kind in (ALL_KINDS, *dict.fromkeys(survey.kind_labels.values()))
+        | _figures(outcomes.of_questions(members))
+        for kind, members in groups.items()
         for measure, outcomes in measured.items()
     )
 
@@ -44,7 +43,7 @@ def comparison_table(measured: Mapping[Measure, Outcomes], chosen: Chosen) -> pd
     """Each lens's lift minus that of the logit lens, and minus that of `output`."""
     parts = []
     for measure, outcomes in measured.items():
-        lenses = [name.lens for name in chosen[measure.family]]
+        lenses = [name.lens for name in chosen[measure.family].names]
         for against in (rival for rival in (LOGIT, OUTPUT) if rival in lenses):
             figures = _figures(outcomes.minus(lenses.index(against)))
             parts.append(
@@ -73,7 +72,7 @@ def question_table(
             {"lens": name.lens, **measure._asdict(), "question_id": ids, "kind": kinds}
             | {figure: table[:, column] for figure, table in figures.items()}
             | {"targets": outcomes.targets}
-            for column, name in enumerate(chosen[measure.family])
+            for column, name in enumerate(chosen[measure.family].names)
         ]
     return _stack(parts)
 
@@ -104,9 +103,4 @@ def _stack(parts: Iterable[dict[str, Any]]) -> pd.DataFrame:
         for name, column in zip(part, np.broadcast_arrays(*cells), strict=True):
             columns.setdefault(name, []).append(column)
     table = pd.DataFrame({name: np.concatenate(column) for name, column in columns.items()})
-    texts = table.columns.intersection(
-        ["lens", "against", "split", "kind", "metric", "question_id"]
-    )
-    return table.astype(
-        dict.fromkeys(texts, str) | ({"layer": "Int64"} if "layer" in table else {})
-    )
+    return table.astype({name: kind for name, kind in _TYPES.items() if name in table})

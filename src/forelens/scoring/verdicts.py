@@ -19,6 +19,7 @@ from forelens.scoring.measures import (
     TIMING,
     Measure,
     headline_measures,
+    margins,
 )
 from forelens.scoring.wording import (
     capitalised,
@@ -27,6 +28,7 @@ from forelens.scoring.wording import (
     lens_phrase,
     listed,
     measure_phrase,
+    percentage,
     roughly,
     shortened,
 )
@@ -90,13 +92,13 @@ class Judge:
         claim = {"yes": yes, "no": no}.get(answer) or _UNDECIDED[answer].format(question)
         sentence = (
             f"{capitalised(claim)}: its {measure.metric} lift at layer {row.layer} is "
-            f"{_figure(effect)}.{self._caveat(effect, answer)}"
+            f"{_figure(effect)}.{caveat(effect, answer, self.questions)}"
         )
         return _verdict(measure.metric, answer, sentence, effect, lens, metric=measure.metric)
 
     def _differences(self) -> Iterator[Verdict]:
         for measure in headline_measures(self.study.horizons):
-            for row in _of_measure(self.comparisons, measure).itertuples():
+            for row in measure.rows(self.comparisons).itertuples():
                 lifts = (self._reported(lens, measure) for lens in (row.lens, row.against))
                 effect = self._effect(row, row.difference, measure)
                 answer = effect.judge_difference(
@@ -107,7 +109,7 @@ class Judge:
                 )
                 sentence = (
                     f"{claim}: the difference in lift is "
-                    f"{_figure(effect)}.{self._caveat(effect, answer)}"
+                    f"{_figure(effect)}.{caveat(effect, answer, self.questions)}"
                 )
                 yield _verdict(
                     "special lens", answer, sentence, effect, row.lens, row.against, measure.metric
@@ -131,13 +133,12 @@ class Judge:
         else:
             claim = f"{subject} {'holds' if answer == 'yes' else 'does not hold'} for every kind"
         lifts = listed([f"{shortened(kind)} {_figure(effects[kind])}" for kind in kinds], "; ")
-        deciding = [effects[kind] for kind in kinds if answers[kind] == answer]
-        caveat = ""
+        sentence = f"{capitalised(claim)}. Lift by kind: {lifts}."
         if answer == TOO_FEW:
-            caveat = f" A verdict needs {LEAST_QUESTIONS} reported questions of each kind."
+            sentence += f" A verdict needs {LEAST_QUESTIONS} reported questions of each kind."
         elif answer == INCONCLUSIVE:
-            caveat = self._caveat(max(deciding, key=Effect.growth_to_settle), answer)
-        sentence = f"{capitalised(claim)}. Lift by kind: {lifts}.{caveat}"
+            unsettled = (effects[kind] for kind in kinds if answers[kind] == INCONCLUSIVE)
+            sentence += caveat(max(unsettled, key=Effect.growth_to_settle), answer, self.questions)
         return _verdict("kinds", answer, sentence, overall, lens, metric=FORESIGHT.metric)
 
     def _agreement(self, lens: str, other: str) -> Verdict:
@@ -150,31 +151,28 @@ class Judge:
         else:
             answer = "yes" if hits.low > 0.5 else "no" if hits.high < 0.5 else "partly"
         claim = {
-            "yes": f"{both} mostly foresee the same words",
-            "no": f"{both} mostly foresee different words",
-            "partly": f"{both} partly foresee the same words",
+            "yes": f"{both} mostly hit the same target words",
+            "no": f"{both} mostly hit different target words",
+            "partly": f"{both} partly hit the same target words",
             TOO_FEW: f"there are too few questions with a hit to tell whether {both} agree",
         }[answer]
         sentence = (
             f"{capitalised(claim)}: the overlap of their hits is "
-            f"{figure(hits.value, hits.low, hits.high, '.0%')}, and that of their top tokens is "
-            f"{figure(top.value, top.low, top.high, '.0%')}."
+            f"{percentage(hits.value, hits.low, hits.high)}, and that of their top tokens is "
+            f"{percentage(top.value, top.low, top.high)}."
         )
         figures = map(_finite, (hits.value, hits.low, hits.high))
         return Verdict("agreement", answer, sentence, lens, other, HITS, *figures)
 
     def _reported(self, lens: str, measure: Measure) -> dict[str, Any]:
         """A lens's row for each kind, at its chosen layer."""
-        rows = _of_measure(self.scores[self.scores["chosen"]], measure)
+        rows = measure.rows(self.scores[self.scores["chosen"]])
         rows = rows[(rows["split"] == REPORT) & (rows["lens"] == lens)]
         return {row.kind: row for row in rows.itertuples()}
 
     def _effect(self, row: Any, mean: float, measure: Measure) -> Effect:
-        margin = self.study.published_margin if measure.family == "published" else self.study.margin
+        margin = margins(self.study)[measure.family]
         return Effect(mean, row.low, row.high, row.questions, row.targets, margin)
-
-    def _caveat(self, effect: Effect, answer: str) -> str:
-        return caveat(effect, answer, self.questions)
 
 
 def difference_claim(answer: str, lens: str, against: str, measure: Measure) -> str:
@@ -205,10 +203,6 @@ def caveat(effect: Effect, answer: str, questions: int) -> str:
     if answer in ("yes", "better", "worse"):
         return f" The effect is small: inside {margin}."
     return f" That is inside {margin}."
-
-
-def _of_measure(table: pd.DataFrame, measure: Measure) -> pd.DataFrame:
-    return table[(table["metric"] == measure.metric) & (table["horizon"] == measure.horizon)]
 
 
 def _figure(effect: Effect) -> str:

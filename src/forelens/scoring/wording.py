@@ -9,12 +9,14 @@ LONGEST_LIST = 6
 LONGEST_NAME = 40
 
 
-def figure(mean: float, low: float, high: float, style: str = "+.3f") -> str:
-    if math.isnan(mean):
-        return "n/a"
-    if math.isnan(low):
-        return f"{mean:{style}} (no interval)"
-    return f"{mean:{style}} (95% interval {low:{style}} to {high:{style}})"
+def figure(mean: float, low: float, high: float) -> str:
+    """A signed effect, with a fourth decimal where three would hide which side of 0 it is on."""
+    close = any(0 < abs(number) < 0.0005 for number in (mean, low, high))
+    return _with_interval(mean, low, high, "+.4f" if close else "+.3f")
+
+
+def percentage(mean: float, low: float, high: float) -> str:
+    return _with_interval(mean, low, high, ".0%")
 
 
 def counted(count: int, noun: str) -> str:
@@ -50,3 +52,11 @@ def measure_phrase(measure: Measure) -> str:
 
 def capitalised(phrase: str) -> str:
     return phrase[0].upper() + phrase[1:]
+
+
+def _with_interval(mean: float, low: float, high: float, style: str) -> str:
+    if math.isnan(mean):
+        return "n/a"
+    if math.isnan(low):
+        return f"{mean:{style}} (no interval)"
+    return f"{mean:{style}} (95% interval {low:{style}} to {high:{style}})"

@@ -1,0 +1,67 @@
+import math
+from dataclasses import replace
+
+import pytest
+from scipy import stats
+
+from forelens.scoring import compare_runs, score_run
+from tests.support.synthetic_runs import write_synthetic_run
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    def score(questions, **options):
+        path = tmp_path_factory.mktemp("run")
+        return score_run(write_synthetic_run(path, questions, layers=1, horizons=[8], **options))
+
+    return score
+
+
+@pytest.fixture(scope="module")
+def weak(scored):
+    return scored(48, signal={"jacobian": 0.1})
+
+
+@pytest.fixture(scope="module")
+def strong(scored):
+    return scored(64, signal={"jacobian": 0.6})
+
+
+def foresight(table, lens="jacobian"):
+    return table[(table["lens"] == lens) & (table["metric"] == "foresight")]
+
+
+def test_runs_are_paired_over_the_questions_that_they_share(weak, strong):
+    comparison = compare_runs({"weak": weak, "strong": strong})
+    (row,) = foresight(comparison.table).itertuples()
+    a, b = (foresight(run.by_question).set_index("question_id")["lift"] for run in (strong, weak))
+    expected = stats.ttest_rel(a[b.index], b).confidence_interval()
+    assert (row.run, row.against_run, row.paired, row.questions) == ("strong", "weak", True, 24)
+    assert (row.low, row.high) == pytest.approx(expected)
+    assert comparison.sentences[1].startswith("The Jacobian lens in strong does better than")
+
+
+def test_the_same_ids_with_other_texts_are_not_paired(weak, strong):
+    reworded = replace(strong, question_digests=dict.fromkeys(strong.question_digests, "other"))
+    comparison = compare_runs({"weak": weak, "strong": reworded})
+    (row,) = foresight(comparison.table).itertuples()
+    whole = "split == 'report' and kind == 'all'"
+    a, b = (foresight(run.scores.query(whole)).iloc[0] for run in (strong, weak))
+    assert not row.paired
+    assert row.difference == pytest.approx(a.lift - b.lift)
+    assert row.high - row.low == pytest.approx(math.hypot(a.high - a.low, b.high - b.low))
+    assert "unpaired" in comparison.sentences[0]
+
+
+def test_a_lens_of_one_run_is_set_against_the_other_runs_own(weak, scored):
+    table = compare_runs({"a": weak, "b": scored(48, lenses=("logit", "tuned"))}).table
+    assert set(zip(table["lens"], table["against"], strict=True)) == {
+        ("logit", "logit"),
+        ("tuned", "jacobian"),
+        ("output", "output"),
+    }
+
+
+def test_one_run_has_nothing_to_be_compared_with(weak):
+    comparison = compare_runs({"a": weak})
+    assert (len(comparison.table), comparison.sentences) == (0, [])
