@@ -1,0 +1,70 @@
+// An unpacked thought. `at` numbers the read positions; `index` numbers the thought's tokens.
+const { colours, firstLag, lastLag, topK } = JSON.parse(
+  document.querySelector("#explorer").dataset.settings,
+);
+const colourOf = new Map(colours);
+
+class Thought {
+  constructor(unpacked) {
+    Object.assign(this, unpacked);
+    // The readout of each lens whose words are spelled out. The reader can change them.
+    this.shown = [...this.focus];
+  }
+
+  turnTo(readout) {
+    const { lens } = this.readouts[readout];
+    this.shown = this.shown.map((other) => (this.readouts[other].lens === lens ? readout : other));
+  }
+
+  // The words that follow a position within the window, each with its first index.
+  upcoming(at) {
+    const upcoming = new Map();
+    const position = this.positions[at];
+    const end = Math.min(position + lastLag, this.texts.length - 1);
+    for (let index = end; index > position; index--) upcoming.set(this.textWords[index], index);
+    return upcoming;
+  }
+
+  // A readout's top tokens. `written` is the index at which one comes up, if it does.
+  read(at, readout) {
+    const upcoming = this.upcoming(at);
+    const first = (at * this.readouts.length + readout) * topK;
+    return this.top.slice(first, first + topK).map((token) => {
+      const word = this.labelWords[token];
+      const target = this.targets[at].find((index) => this.textWords[index] === word);
+      const written = target ?? upcoming.get(word);
+      return { label: this.labels[token], word, written, foreseen: target !== undefined };
+    });
+  }
+
+  // The lenses that foresee a word at a position. The model's own output is not a lens.
+  foreseers(at) {
+    return this.focus
+      .filter((readout) => this.read(at, readout).some((token) => token.foreseen))
+      .map((readout) => this.readouts[readout].lens)
+      .filter((lens) => lens !== "output");
+  }
+
+  firstForesight() {
+    return Math.max(0, this.positions.findIndex((_, at) => this.foreseers(at).length));
+  }
+}
+
+// All text reaches the page through here, as text and never as markup.
+function element(tag, className = "", ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+function coloured(made, lens) {
+  made.style.setProperty("--colour", colourOf.get(lens));
+  return made;
+}
+
+// Unlike scrollIntoView, this leaves the page itself where it is.
+function scrollWithin(box, child) {
+  if (!child) return;
+  const top = child.getBoundingClientRect().top - box.getBoundingClientRect().top;
+  if (top < 0 || top > box.clientHeight * 0.7) box.scrollTop += top - box.clientHeight * 0.3;
+}

@@ -1,0 +1,1 @@
+"""Charts: Vega-Lite specifications, drawn once for the page and for export."""

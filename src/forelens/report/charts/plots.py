@@ -1,0 +1,167 @@
+"""The two shapes that every chart takes: bars and lines.
+
+Both read a table with `series`, `value`, `low`, `high` and `note` (a mark's figures in words), and
+draw a `floor` column if there is one. Users' text is only ever data or a title, never part of an
+expression.
+"""
+
+from dataclasses import dataclass
+from itertools import cycle, islice
+from textwrap import wrap
+from typing import Any
+
+import pandas as pd
+
+from forelens.escaping import printable
+from forelens.report.palette import Palette
+from forelens.report.wording import with_interval
+
+Spec = dict[str, Any]
+
+# figures.css swaps these three for the page's own.
+INK, MUTED, RULE = "#1f2328", "#5f6670", "#e3e1dc"
+# At the width of a paper's column, 11 px text prints at about 7 pt.
+WIDTH = 360
+_SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down")
+_TEXT = {"labelFontSize": 11, "labelColor": MUTED, "titleColor": MUTED, "titleFontWeight": 400}
+_STYLE = {
+    "font": "Helvetica, Arial, Liberation Sans, sans-serif",
+    "view": {"stroke": None},
+    "title": {"anchor": "start", "fontSize": 13, "color": INK, "subtitleColor": MUTED, "offset": 8},
+    "axis": _TEXT | {"gridColor": RULE, "domain": False, "ticks": False, "labelPadding": 6},
+    "axisQuantitative": {"tickCount": 5},
+    "legend": _TEXT | {"orient": "bottom", "title": None, "offset": 8, "symbolOpacity": 1},
+    "area": {"opacity": 0.14},
+    "rule": {"color": INK},
+    "tick": {"color": INK, "thickness": 2.5, "opacity": 1},
+    "point": {"opacity": 1},
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    """Its files' name, without a suffix."""
+    spec: Spec | None
+    """None if there is no figure to draw."""
+
+
+def noted(rows: pd.DataFrame, *, signed: bool = True) -> pd.DataFrame:
+    notes = [with_interval(r.value, r.low, r.high, signed=signed) for r in rows.itertuples()]
+    return rows.assign(note=notes)
+
+
+def bars(
+    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: str
+) -> Chart:
+    """One bar a row, named by its series or, if there is a `group` column, gathered by that."""
+    if rows["value"].isna().all():
+        return Chart(name, None)
+    grouped = "group" in rows
+    colour = _colour(rows, palette)
+    series = colour["scale"]["domain"]
+    labels = [printable(group) for group in rows["group"].unique()] if grouped else series
+    y = {
+        "field": "group" if grouped else "series",
+        "scale": {"domain": labels, "paddingInner": 0.3, "paddingOuter": 0.15},
+        "axis": {"title": None, "labelColor": INK, "labelLimit": 130},
+    }
+    place = {"y": y}
+    if grouped:
+        place["yOffset"] = {"field": "series", "scale": {"domain": series}}
+    if not grouped or series == ["none"]:
+        colour["legend"] = None
+    x = _quantity("value") | {"stack": None, "title": axis}
+    layers = [
+        _labelled({"type": "bar"}, **place, x=x, color=colour),
+        _layer({"type": "rule"}, **place, x=_quantity("low"), x2={"field": "high"}),
+        _layer({"type": "tick"}, **place, x=_quantity("floor")) if "floor" in rows else _zero("x"),
+    ]
+    height = len(labels) * max(26, 13 * len(series) + 10 if grouped else 0)
+    return Chart(name, _spec(rows, "group" if grouped else None, layers, title, about, height))
+
+
+def lines(
+    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: str, along: str
+) -> Chart:
+    """One line a series, along the column named. A `ringed` column singles points out."""
+    if rows["value"].isna().all():
+        return Chart(name, None)
+    x, y = _along(rows[along]), _quantity("value") | {"title": axis}
+    colour = _colour(rows, palette)
+    series = colour["scale"]["domain"]
+    shape = colour | {"scale": {"domain": series, "range": [*islice(cycle(_SHAPES), len(series))]}}
+    dashes = {"type": "line", "strokeDash": [4, 3], "strokeWidth": 1.2}
+    point = {"type": "point", "filled": True, "size": 34 if rows[along].nunique() <= 16 else 18}
+    layers = [
+        _layer({"type": "area"}, x=x, y=_quantity("low"), y2={"field": "high"}, color=colour),
+        _layer(dashes, x=x, y=_quantity("floor"), color=colour) if "floor" in rows else _zero("y"),
+        _layer({"type": "line", "strokeWidth": 1.8}, x=x, y=y, color=colour),
+        _labelled(point, x=x, y=y, color=colour, shape=shape),
+    ]
+    if "ringed" in rows:
+        ring = _layer({"type": "point", "size": 150, "color": INK, "strokeWidth": 1.2}, x=x, y=y)
+        layers.insert(-1, ring | {"transform": [{"filter": "datum.ringed"}]})
+    return Chart(name, _spec(rows, along, layers, title, about, height=170))
+
+
+def _spec(
+    rows: pd.DataFrame, key: str | None, layers: list[Spec], title: str, about: str, height: int
+) -> Spec:
+    columns = ["series", key, "value", "floor", "low", "high", "ringed", "note"]
+    values = rows.filter(columns).to_dict("records")
+    for row in values:
+        where = "" if key is None else f", {row[key]}" if key == "group" else f", {key} {row[key]}"
+        row["note"] = f"{row['series']}{where}: {row['note']}"
+    return {
+        "title": {"text": wrap(printable(title), 50), "subtitle": wrap(printable(about), 60)},
+        "data": {"values": [{name: _plain(cell) for name, cell in row.items()} for row in values]},
+        "layer": layers,
+        "width": WIDTH,
+        "height": height,
+        "autosize": {"type": "fit-x", "contains": "padding"},
+        "padding": {"left": 2, "top": 2, "right": 6, "bottom": 2},
+        "config": _STYLE,
+    }
+
+
+def _along(column: pd.Series) -> Spec:
+    x: Spec = {"field": column.name, "axis": {"grid": False, "labelAngle": 0}}
+    stops = column.dropna().unique().tolist()
+    if not pd.api.types.is_numeric_dtype(column):
+        return x | {"type": "ordinal", "scale": {"domain": stops, "padding": 0.2}}
+    if len(stops) <= 12:
+        x["axis"] |= {"values": sorted(stops), "format": "~g"}
+    scale = {"type": "log" if column.name == "horizon" else "linear", "nice": False, "padding": 8}
+    return x | {"type": "quantitative", "scale": scale}
+
+
+def _colour(rows: pd.DataFrame, palette: Palette) -> Spec:
+    present = [name for name in palette if name in set(rows["series"])]
+    scale = {"domain": [*map(printable, present)], "range": [palette[name] for name in present]}
+    columns = max(1, min(5, 58 // (max(map(len, scale["domain"])) + 3)))
+    return {"field": "series", "scale": scale, "legend": {"columns": columns, "labelLimit": 200}}
+
+
+def _layer(mark: Spec, **encoding: Spec) -> Spec:
+    return {"mark": {"aria": False} | mark, "encoding": encoding}
+
+
+def _labelled(mark: Spec, **encoding: Spec) -> Spec:
+    """A layer whose marks give their figures to pointers and screen readers."""
+    return _layer(mark | {"aria": True}, description={"field": "note"}, **encoding)
+
+
+def _zero(channel: str) -> Spec:
+    line = _layer({"type": "rule", "color": MUTED}, **{channel: {"datum": 0}})
+    return line | {"data": {"values": [{}]}}
+
+
+def _quantity(field: str) -> Spec:
+    return {"field": field, "type": "quantitative"}
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return printable(cell)
+    return None if pd.isna(cell) else cell
