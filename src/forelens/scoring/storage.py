@@ -29,7 +29,7 @@ def write_scorecard(folder: RunFolder, scorecard: Scorecard) -> None:
         with replacing(_parquet(folder, name)) as partial:
             table.to_parquet(partial, compression="zstd")
     for name in (*_SPREADSHEETS, *effects):
-        write_text(folder.path / f"{name}.csv", _spreadsheet(tables[name]))
+        write_spreadsheet(folder.path / f"{name}.csv", tables[name])
     experiments = {name: _summary(findings) for name, findings in scorecard.experiments.items()}
     write_json(folder.path / "summary.json", _summary(scorecard) | {"experiments": experiments})
 
@@ -50,6 +50,11 @@ def read_scorecard(folder: RunFolder) -> Scorecard:
             f"The scores in {folder.path} are missing or damaged. "
             f"Run `forelens report {folder.path}` to make them again."
         ) from error
+
+
+def write_spreadsheet(path: Path, table: pd.DataFrame) -> None:
+    """A CSV file in which no text can run as a formula."""
+    write_text(path, _spreadsheet(table))
 
 
 def _parquet(folder: RunFolder, name: str) -> Path:
