@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from forelens.escaping import spreadsheet_text
 from forelens.report.charts.comparison import comparison_figures
 from forelens.report.charts.export import export_figures
 from forelens.report.facts import accuracy, unverified_lenses, without_folders
@@ -18,6 +17,7 @@ from forelens.report.wording import REASONING, with_interval
 from forelens.runs.files import write_text
 from forelens.scoring import compare_runs
 from forelens.scoring.measures import FORESIGHT, FREQUENT, NEXT_TOKEN, TIMING
+from forelens.scoring.storage import write_spreadsheet
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,8 +49,7 @@ def write_comparison(runs: Sequence[Results], out: str | Path) -> Comparison:
         lifts=lift_table(named),
         charts=export_figures(comparison_figures(scorecards), folder),
     )
-    names = compared.table[["run", "lens", "against_run", "against"]].map(spreadsheet_text)
-    write_text(folder / "comparison.csv", compared.table.assign(**names).to_csv(index=False))
+    write_spreadsheet(folder / "comparison.csv", compared.table)
     write_text(comparison.report_path, page)
     return comparison
 

@@ -23,11 +23,6 @@ _VERIFIED = {
     "name": "matched to this model by name only",
     "unverified": "unverified: nothing shows that it belongs to this model",
 }
-_KINDS = {
-    "logit": " decodes the state as it is, with the model’s own output head",
-    "jacobian": " first maps the state by its average effect on present and later outputs",
-    "tuned": " first applies a correction trained to predict the next token",
-}
 # The folders of an absolute path within a sentence.
 _FOLDERS = re.compile(r"""(?<![^\s("'=])(?:~?/|[A-Za-z]:[\\/])(?:[^\s/\\]+[/\\])+""")
 
@@ -88,10 +83,12 @@ def _scrubbed(note: str, study: Study) -> str:
 
 
 def _lens(lens: LensRecord, layers: Mapping[str, int]) -> str:
-    origin = "" if lens.kind == "logit" else f"; {_VERIFIED[lens.verified]}"
+    source = without_folders(lens.source or "a Python object")
+    origin = "" if source in (lens.name, lens.kind) else f"; from {source}"
+    check = "" if lens.kind == "logit" else f"; {_VERIFIED[lens.verified]}"
     return (
-        f"{lens.name}{_KINDS.get(lens.kind, '')}. Layer {layers['foresight']} for foresight and "
-        f"{layers['published']} for recall{origin}."
+        f"{lens.name}: layer {layers['foresight']} for foresight and "
+        f"{layers['published']} for recall{origin}{check}."
     )
 
 
@@ -104,4 +101,4 @@ def _sampling(study: Study) -> str:
     if study.traces:
         return f"Imported from {', '.join(map(without_folders, study.traces))}."
     names = ("temperature", "top_p", "top_k", "max_new_tokens", "seed")
-    return ", ".join(f"{name} {getattr(study, name)}" for name in names)
+    return "Sampled with " + ", ".join(f"{name} {getattr(study, name)}" for name in names) + "."

@@ -12,7 +12,7 @@ from forelens.report.palette import palette_for
 from forelens.report.published import published_table
 from forelens.report.slider import slider_frames
 from forelens.runs.folder import RunFolder
-from forelens.scoring.measures import BASELINES, headline_measures
+from forelens.scoring.measures import headline_measures
 from forelens.scoring.scorecard import Scorecard
 from forelens.study import Study
 
@@ -20,7 +20,8 @@ from forelens.study import Study
 def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
     """The page, whose charts are saved in the folder as they are drawn."""
     manifest = folder.read_manifest()
-    palette = palette_for([*scorecard.chosen_layers, *BASELINES])
+    scores = headline_scores(scorecard)
+    palette = palette_for(scores["lens"])
     _, raw, _ = headline_measures(study.horizons)
     figures = study_figures(scorecard, palette, raw.horizon) | experiment_figures(scorecard)
     held = pack_thoughts(folder, manifest, scorecard)
@@ -32,11 +33,12 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
         study=study,
         counts=scorecard.counts,
         topics=by_topic(all_verdicts(scorecard)),
+        lens_kinds={lens.kind for lens in manifest.lenses},
         unverified=unverified_lenses(manifest),
         facts=run_facts(manifest, scorecard),
         palette=palette,
         horizon=raw.horizon,
-        slider=slider_frames(headline_scores(scorecard), palette),
+        slider=slider_frames(scores, palette),
         published=published_table(scorecard) if study.preset == "replication" else None,
         charts=export_figures(figures, folder.path),
         experiments=scorecard.experiments,

@@ -1,5 +1,6 @@
 """How figures, metrics and topics are written, on the page and in the terminal alike."""
 
+import re
 from typing import Any
 
 import pandas as pd
@@ -25,6 +26,12 @@ TOPICS = {
     "thinking": "Does writing the steps down replace holding them?",
 }
 REASONING = {"native": "native thinking", "prompted": "prompted reasoning"}
+
+
+def claim_and_evidence(sentence: str) -> tuple[str, str]:
+    """A verdict, cut after its first clause, so that a page can be skimmed."""
+    claim = re.match(r".*?[:.](?= )", sentence)
+    return (claim.group(), sentence[claim.end() + 1 :]) if claim else (sentence, "")
 
 
 def figure(value: float | None, *, signed: bool = False) -> str:

@@ -2,7 +2,13 @@
 const LIGHTS = ["current", "in-window", "written", "foreseen"];
 
 function drawText(box, thought) {
-  const tokens = thought.texts.map((text) => element("span", "", text));
+  box.replaceChildren();
+  for (const text of thought.texts) {
+    // A word's leading space stays outside its span, so that marks hug the word.
+    const space = /^ \S/.test(text) ? " " : "";
+    box.append(space, element("span", "", text.slice(space.length)));
+  }
+  const tokens = [...box.children];
   thought.positions.forEach((index, at) => {
     const token = tokens[index];
     const stripes = thought.foreseers(at).map((lens) => colourOf.get(lens));
@@ -14,8 +20,6 @@ function drawText(box, thought) {
     token.classList.add("foresaw");
     token.style.setProperty("--stripes", `linear-gradient(to right, ${stops.join()})`);
   });
-  box.replaceChildren();
-  for (const token of tokens) box.append(token);
   box.scrollTop = 0;
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from forelens.report.charts.plots import Chart, bars, lines
-from forelens.report.charts.study import as_lift
+from forelens.report.charts.study import LIFT, as_lift
 from forelens.report.headline import headline_scores
 from forelens.report.palette import palette_for
 from forelens.report.wording import METRICS
@@ -24,7 +24,7 @@ def _lifts(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:
     for measure in (FORESIGHT, TIMING):
         name, rows = f"comparison-{measure.metric}", as_lift(measure.rows(scores))
         about = "Each lens at the layer that its own run chose."
-        yield bars(name, rows, palette, METRICS[measure.metric], about, "lift over the floor")
+        yield bars(name, rows, palette, METRICS[measure.metric], about, LIFT)
 
 
 def _layers(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:
@@ -41,4 +41,4 @@ def _layers(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:
     for number, (lens, rows) in enumerate(lenses, 1):
         name, title = f"comparison-layers-{number}", f"Foresight by depth: {lens}"
         about = "Rings mark the chosen layers."
-        yield lines(name, rows, palette, title, about, "lift over the floor", "depth")
+        yield lines(name, rows, palette, title, about, LIFT, "depth")

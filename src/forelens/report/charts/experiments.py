@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from forelens.report.charts.plots import Chart, bars, lines, noted
+from forelens.report.charts.plots import Axis, Chart, bars, lines, noted
 from forelens.report.palette import palette_for
 from forelens.scoring.scorecard import Scorecard
 
@@ -28,7 +28,7 @@ def _panel(name: str, rows: pd.DataFrame, lenses: list[str]) -> Chart:
     title = outcome[:1].upper() + outcome[1:]
     about = f"{experiment.capitalize()}: up to {rows['questions'].max():,} questions."
     if rows.groupby("series")["dose"].nunique().max() > 1:
-        return lines(name, rows, palette, title, about, "", "dose")
+        return lines(name, rows, palette, title, about, Axis(), "dose")
     if rows["condition"].ne("").any():
         rows = rows.assign(group=rows["condition"])
-    return bars(name, rows, palette, title, about, "")
+    return bars(name, rows, palette, title, about, Axis())

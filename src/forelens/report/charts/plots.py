@@ -29,8 +29,7 @@ _STYLE = {
     "view": {"stroke": None},
     "title": {"anchor": "start", "fontSize": 13, "color": INK, "subtitleColor": MUTED, "offset": 8},
     "axis": _TEXT | {"gridColor": RULE, "domain": False, "ticks": False, "labelPadding": 6},
-    "axisQuantitative": {"tickCount": 5},
-    "legend": _TEXT | {"orient": "bottom", "title": None, "offset": 8, "symbolOpacity": 1},
+    "legend": _TEXT | {"orient": "bottom", "title": None, "offset": 8, "symbolSize": 60},
     "area": {"opacity": 0.14},
     "rule": {"color": INK},
     "tick": {"color": INK, "thickness": 2.5, "opacity": 1},
@@ -46,13 +45,26 @@ class Chart:
     """None if there is no figure to draw."""
 
 
+@dataclass(frozen=True)
+class Axis:
+    """The axis that values are read on."""
+
+    title: str = ""
+    share: bool = False
+    """It runs from 0 to 1, whatever the values."""
+
+    def encoding(self) -> Spec:
+        scale = {"domain": [0, 1]} if self.share else {}
+        return _quantity("value") | {"scale": scale, "axis": {"title": self.title, "tickCount": 5}}
+
+
 def noted(rows: pd.DataFrame, *, signed: bool = True) -> pd.DataFrame:
     notes = [with_interval(r.value, r.low, r.high, signed=signed) for r in rows.itertuples()]
     return rows.assign(note=notes)
 
 
 def bars(
-    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: str
+    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: Axis
 ) -> Chart:
     """One bar a row, named by its series or, if there is a `group` column, gathered by that."""
     if rows["value"].isna().all():
@@ -60,7 +72,7 @@ def bars(
     grouped = "group" in rows
     colour = _colour(rows, palette)
     series = colour["scale"]["domain"]
-    labels = [printable(group) for group in rows["group"].unique()] if grouped else series
+    labels = [_label(group) for group in rows["group"].unique()] if grouped else series
     y = {
         "field": "group" if grouped else "series",
         "scale": {"domain": labels, "paddingInner": 0.3, "paddingOuter": 0.15},
@@ -68,10 +80,10 @@ def bars(
     }
     place = {"y": y}
     if grouped:
-        place["yOffset"] = {"field": "series", "scale": {"domain": series}}
-    if not grouped or series == ["none"]:
+        place["yOffset"] = {"field": "series", "scale": {"domain": series, "paddingInner": 0.12}}
+    if not grouped or series == [_label("none")]:  # A legend would add nothing.
         colour["legend"] = None
-    x = _quantity("value") | {"stack": None, "title": axis}
+    x = axis.encoding() | {"stack": None}
     layers = [
         _labelled({"type": "bar"}, **place, x=x, color=colour),
         _layer({"type": "rule"}, **place, x=_quantity("low"), x2={"field": "high"}),
@@ -82,12 +94,12 @@ def bars(
 
 
 def lines(
-    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: str, along: str
+    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: Axis, along: str
 ) -> Chart:
     """One line a series, along the column named. A `ringed` column singles points out."""
     if rows["value"].isna().all():
         return Chart(name, None)
-    x, y = _along(rows[along]), _quantity("value") | {"title": axis}
+    x, y = _along(rows[along]), axis.encoding()
     colour = _colour(rows, palette)
     series = colour["scale"]["domain"]
     shape = colour | {"scale": {"domain": series, "range": [*islice(cycle(_SHAPES), len(series))]}}
@@ -102,6 +114,8 @@ def lines(
     if "ringed" in rows:
         ring = _layer({"type": "point", "size": 150, "color": INK, "strokeWidth": 1.2}, x=x, y=y)
         layers.insert(-1, ring | {"transform": [{"filter": "datum.ringed"}]})
+    # Lenses come first in the palette, and are drawn last, over the baselines.
+    rows = rows.sort_values("series", key=lambda names: -names.map(list(palette).index))
     return Chart(name, _spec(rows, along, layers, title, about, height=170))
 
 
@@ -129,18 +143,24 @@ def _along(column: pd.Series) -> Spec:
     x: Spec = {"field": column.name, "axis": {"grid": False, "labelAngle": 0}}
     stops = column.dropna().unique().tolist()
     if not pd.api.types.is_numeric_dtype(column):
-        return x | {"type": "ordinal", "scale": {"domain": stops, "padding": 0.2}}
+        return x | {"type": "ordinal", "scale": {"domain": [*map(_label, stops)], "padding": 0.2}}
     if len(stops) <= 12:
-        x["axis"] |= {"values": sorted(stops), "format": "~g"}
+        x["axis"] |= {"values": sorted(stops), "format": "~g", "tickCount": 100}
     scale = {"type": "log" if column.name == "horizon" else "linear", "nice": False, "padding": 8}
     return x | {"type": "quantitative", "scale": scale}
 
 
 def _colour(rows: pd.DataFrame, palette: Palette) -> Spec:
     present = [name for name in palette if name in set(rows["series"])]
-    scale = {"domain": [*map(printable, present)], "range": [palette[name] for name in present]}
-    columns = max(1, min(5, 58 // (max(map(len, scale["domain"])) + 3)))
-    return {"field": "series", "scale": scale, "legend": {"columns": columns, "labelLimit": 200}}
+    scale = {"domain": [*map(_label, present)], "range": [palette[name] for name in present]}
+    # A legend's line holds about 60 characters, and each symbol takes the room of three.
+    widths = [len(name) + 3 for name in scale["domain"]]
+    columns = len(widths) if sum(widths) <= 60 else max(1, 56 // max(widths))
+    return {
+        "field": "series",
+        "scale": scale,
+        "legend": {"columns": columns, "symbolOpacity": 1, "labelLimit": 200},
+    }
 
 
 def _layer(mark: Spec, **encoding: Spec) -> Spec:
@@ -161,7 +181,12 @@ def _quantity(field: str) -> Spec:
     return {"field": field, "type": "quantitative"}
 
 
+def _label(text: str) -> str:
+    # Vega takes a name like "constructor" for its own. It trims the space when it draws.
+    return f"{printable(text)} "
+
+
 def _plain(cell: Any) -> Any:
     if isinstance(cell, str):
-        return printable(cell)
+        return _label(cell)
     return None if pd.isna(cell) else cell

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from forelens.report.charts.plots import Chart, bars, lines, noted
+from forelens.report.charts.plots import Axis, Chart, bars, lines, noted
 from forelens.report.headline import headline_scores
 from forelens.report.palette import Palette
 from forelens.report.slider import SLIDER_METRICS
@@ -24,8 +24,10 @@ from forelens.scoring.measures import (
 from forelens.scoring.scorecard import Scorecard
 from forelens.study import FORESIGHT_LAGS
 
-_LIFT = "lift over the floor"
-_RECALL = "share of positions"
+LIFT = Axis("lift over the floor")
+_RECALL = Axis("share of positions", share=True)
+_OVERLAP = Axis("share in common", share=True)
+_GAIN = Axis("difference in lift")
 
 
 def study_figures(scorecard: Scorecard, palette: Palette, horizon: int) -> dict[str, list[Chart]]:
@@ -79,7 +81,7 @@ def _horizon_curves(
     rows = comparisons[(comparisons["metric"] == "skip_next") & (comparisons["against"] == LOGIT)]
     rows = noted(rows.assign(series=rows["lens"], value=rows["difference"]))
     title, about = "Gain over the logit lens", "Next token excluded, paired by question."
-    yield lines("horizons-gain", rows, palette, title, about, "difference in lift", "horizon")
+    yield lines("horizons-gain", rows, palette, title, about, _GAIN, "horizon")
 
 
 def _kinds(reported: pd.DataFrame, palette: Palette, horizon: int) -> Iterator[Chart]:
@@ -89,20 +91,23 @@ def _kinds(reported: pd.DataFrame, palette: Palette, horizon: int) -> Iterator[C
         recall = _as_recall(Measure(metric, horizon).rows(rows))
         about = f"By kind, at horizon {horizon}. Upright marks are floors."
         yield bars(f"kinds-{metric}", recall, palette, METRICS[metric], about, _RECALL)
+    for measure in (FORESIGHT, TIMING):
+        name, lifts = f"kinds-{measure.metric}", as_lift(measure.rows(rows))
+        yield bars(name, lifts, palette, METRICS[measure.metric], "By kind.", LIFT)
 
 
 def _lifts(scores: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
     floors = {FORESIGHT: "other questions’ readings", TIMING: "the same thought’s earlier readings"}
     for measure, floor in floors.items():
         rows, about = as_lift(measure.rows(scores)), f"The floor is {floor}."
-        yield bars(measure.metric, rows, palette, METRICS[measure.metric], about, _LIFT)
+        yield bars(measure.metric, rows, palette, METRICS[measure.metric], about, LIFT)
 
 
 def _layers(reported: pd.DataFrame, palette: Palette, horizon: int) -> Iterator[Chart]:
     rows = reported[reported["kind"] == ALL_KINDS]
     rows = rows.assign(ringed=rows["chosen"] & ~rows["lens"].isin(BASELINES))
     lifts, about = as_lift(FORESIGHT.rows(rows)), "Rings mark the chosen layers."
-    yield lines("layers-foresight", lifts, palette, "Foresight by layer", about, _LIFT, "layer")
+    yield lines("layers-foresight", lifts, palette, "Foresight by layer", about, LIFT, "layer")
     recall = _as_recall(Measure("raw", horizon).rows(rows))
     about = f"Horizon {horizon}. Dashed lines are floors."
     yield lines("layers-raw", recall, palette, "Raw recall by layer", about, _RECALL, "layer")
@@ -115,10 +120,10 @@ def _lags(lags: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
     ]
     rows = as_lift(lags.assign(lag=bands)[~lags["lens"].isin([NEXT_TOKEN, FREQUENT])])
     about = "New words in the top 10, by how far ahead they lie."
-    yield lines("lags", rows, palette, "Lag profile", about, _LIFT, "lag")
+    yield lines("lags", rows, palette, "Lag profile", about, LIFT, "lag")
     far = rows[rows["first_lag"] >= FORESIGHT_LAGS.start]
     title = f"Lag profile from lag {FORESIGHT_LAGS.start}"
-    yield lines("lags-far", far, palette, title, "The same, on a finer scale.", _LIFT, "lag")
+    yield lines("lags-far", far, palette, title, "The same, on a finer scale.", LIFT, "lag")
 
 
 def _agreement(agreement: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
@@ -126,4 +131,4 @@ def _agreement(agreement: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
     for number, (lens, rows) in enumerate(agreement.groupby("lens", sort=False), 1):
         overlaps = noted(rows.assign(series=rows["other"], group=rows["measure"]), signed=False)
         title, about = f"Overlap with {lens}", "Each at its chosen layer."
-        yield bars(f"agreement-{number}", overlaps, palette, title, about, "share in common")
+        yield bars(f"agreement-{number}", overlaps, palette, title, about, _OVERLAP)

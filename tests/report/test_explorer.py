@@ -1,0 +1,159 @@
+from dataclasses import replace
+
+import pytest
+
+from forelens.report.explorer import selection
+from forelens.report.explorer.examples import select_examples
+from forelens.report.explorer.packing import kept_readouts
+from forelens.runs.folder import RunFolder
+from forelens.scoring.words import Words
+from tests.report.samples import SHOWN, make_peek
+from tests.support.browser import PHONE, opened
+
+
+def pick(page, question_id):
+    option = page.locator("#explorer option", has_text=f"{question_id}:")
+    number = option.get_attribute("value")
+    page.locator("#explorer select").select_option(number)
+    page.wait_for_selector(f"#explorer[data-thought='{number}']")
+
+
+def position_shown(page):
+    return int(page.locator(".where").inner_text().split()[1].rstrip(","))
+
+
+def held_thoughts(results):
+    return selection.pack_thoughts(RunFolder(results.path), results.manifest, results.scorecard)
+
+
+def test_a_picked_trace_shows_its_stored_readings_and_what_they_foresaw(browser, results):
+    folder = RunFolder(results.path)
+    vocabulary = folder.read_vocabulary()
+    words = Words(vocabulary)
+    trace = next(trace for trace in folder.read_traces() if trace.question_id == "q007")
+    layer = results.scorecard.chosen_layers["jacobian"]["foresight"]
+    stored = results.readings.query("question_id == 'q007' and lens == 'jacobian'")
+    stored = stored[stored["layer"] == layer].sort_values("position")
+    foreseen_anywhere = 0
+    with opened(browser, results.report_path) as page:
+        pick(page, "q007")
+        thought = vocabulary.text(trace.ids[trace.thought_start : trace.thought_end])
+        assert page.locator(".thought").text_content() == thought
+        page.locator(".thought").press("Home")
+        for row in stored.itertuples():
+            assert position_shown(page) == row.position
+            readout = page.locator(".readout", has_text="jacobian")
+            labels = [vocabulary.label(token).strip() or "↵" for token in row.top_ids]
+            assert readout.locator(".word").all_text_contents() == labels
+            targets = words.targets(trace.ids, row.position)
+            foreseen = [
+                label
+                for label, token in zip(labels, row.top_ids, strict=True)
+                if words.of_token[token] in targets
+            ]
+            assert readout.locator(".foreseen").all_text_contents() == foreseen
+            assert set(foreseen) <= set(page.locator(".thought .foreseen").all_text_contents())
+            assert not foreseen or page.locator(".thought .current.foresaw").count() == 1
+            foreseen_anywhere += len(foreseen)
+            page.keyboard.press("ArrowRight")
+    assert foreseen_anywhere
+
+
+def test_hovering_moves_the_position_until_a_click_holds_it(browser, results):
+    with opened(browser, results.report_path) as page:
+        marks = page.locator(".thought .read")
+        marks.nth(3).hover()
+        hovered = position_shown(page)
+        marks.nth(5).click()
+        clicked = position_shown(page)
+        marks.nth(3).hover()
+        assert hovered < clicked == position_shown(page)
+        page.locator(".by-layer tbody tr").last.locator("td").first.click()
+        assert page.locator(".readout h4").first.inner_text() == "logit layer 0"
+
+
+def test_tapping_a_token_or_an_example_goes_there(browser, results):
+    with opened(browser, results.report_path, PHONE, has_touch=True) as page:
+        page.locator(".thought .read").nth(4).tap()
+        assert page.locator(".thought .current").get_attribute("data-at") == "4"
+        example = page.locator(".examples button").last
+        example.tap()
+        page.wait_for_selector(f"[data-thought='{example.get_attribute('data-example')}']")
+        word = example.locator(".foreseen").text_content()
+        assert word in page.locator(".thought .foreseen").all_text_contents()
+
+
+def test_hostile_questions_and_thoughts_show_literally(browser, hostile):
+    with opened(browser, hostile.report_path) as page:
+        for number, shown in enumerate(SHOWN):
+            pick(page, f"q{number:03}")
+            assert page.locator(".question").text_content() == shown
+            assert shown in page.locator(".thought").text_content()
+
+
+def test_targets_are_those_that_are_scored(results):
+    for thought in list(held_thoughts(results))[:5]:
+        for position, written in zip(thought.positions, thought.targets, strict=True):
+            lags = thought.words.targets(thought.trace.ids, position).values()
+            assert (written - position).tolist() == list(lags)
+
+
+def test_examples_of_disagreement_are_missed_by_another_lens(results):
+    foresight, disagreement = select_examples(list(held_thoughts(results)))
+    assert len(foresight) == len(disagreement) == 4
+    assert all(case.missed_by and case.lens not in case.missed_by for case in disagreement)
+
+
+def test_a_full_explorer_takes_reported_questions_of_each_kind_in_turn(results, monkeypatch):
+    monkeypatch.setattr(selection, "MOST_BYTES", 50_000)
+    held = held_thoughts(results)
+    assert 4 <= len(held) < 24
+    assert sum(map(len, held.values())) <= 50_000
+    assert {results.scorecard.split[thought.question.id] for thought in held} == {"report"}
+    assert len({thought.question.kind for thought in list(held)[:4]}) == 4
+
+
+def test_a_long_thought_keeps_every_position_and_says_how_many_layers_it_lost(browser, tmp_path):
+    peek = make_peek(tmp_path / "run", layers=35, thought_tokens=(8000, 8000))
+    assert set(peek.thought.focus.values()) <= set(kept_readouts(peek.thought))
+    file = peek.save(tmp_path / "peek.html")
+    assert file.stat().st_size < 5_000_000
+    with opened(browser, file) as page:
+        page.wait_for_selector("#explorer[data-thought]")
+        assert page.locator(".thought .read").count() == len(peek.thought.positions) > 7900
+        assert "of 71 lens layers left out" in page.locator(".about").inner_text()
+
+
+def test_a_peek_maps_the_rank_of_a_tracked_word(browser, tmp_path):
+    peek = make_peek(tmp_path / "run")
+    with opened(browser, peek.save(tmp_path / "peek.html")) as page:
+        page.wait_for_selector("#explorer[data-thought]")
+        assert page.locator("h1").inner_text() == "One thought of tiny"
+        for key in ("Home", "ArrowRight", "ArrowRight"):
+            page.locator(".thought").press(key)
+        assert page.locator(".rank-map small").all_text_contents() == [
+            "best here: rank 5,000, layer 4",
+            "best here: rank 1, layer 1",
+        ]
+        peak = page.locator("canvas").last.evaluate(
+            "canvas => [...canvas.getContext('2d').getImageData(2, 3, 1, 1).data]"
+        )
+        assert peak == [0xFD, 0xE7, 0x25, 0xFF]
+
+
+def test_a_peek_at_an_empty_thought_still_shows_its_question(browser, tmp_path):
+    peek = make_peek(tmp_path / "run", track=False)
+    trace = replace(peek.trace, thought_end=peek.trace.thought_start)
+    empty = replace(peek, trace=trace, readings=peek.readings.slice(0, 0))
+    with opened(browser, empty.save(tmp_path / "peek.html")) as page:
+        page.wait_for_selector("#explorer[data-thought]")
+        assert "0 tokens · 0 read" in page.locator(".about").inner_text()
+
+
+@pytest.mark.parametrize("shown", ["results", "peek"])
+def test_a_notebook_cell_holds_a_working_explorer(browser, results, tmp_path, shown):
+    value = results if shown == "results" else make_peek(tmp_path / "run")
+    notebook = tmp_path / "notebook.html"
+    notebook.write_text(f"<meta charset=utf-8>{value._repr_html_()}", encoding="utf-8")
+    with opened(browser, notebook) as page:
+        assert page.frame_locator("iframe").locator(".where .current").text_content()

@@ -1,0 +1,117 @@
+"""The report in a real browser."""
+
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+from forelens.escaping import printable
+from tests.report.samples import HOSTILE_NAMES, reported
+from tests.support.browser import PHONE, opened
+from tests.support.synthetic_runs import write_synthetic_run
+
+
+def flowing_text(page, selector):
+    return " ".join(page.locator(selector).text_content().split())
+
+
+def test_the_slider_shows_the_figures_of_scores_csv(browser, results):
+    scores = pd.read_csv(results.path / "scores.csv")
+    scores = scores.query("chosen and split == 'report' and kind == 'all'")
+    with opened(browser, results.report_path) as page:
+        page.locator("#horizon").press("Home")
+        for horizon in results.study.horizons:
+            assert page.locator("#horizon-shown").inner_text().split()[0] == str(horizon)
+            shown = page.locator(".bar").evaluate_all(
+                """bars => bars.map(bar => [
+                    bar.parentElement.dataset.metric, bar.dataset.lens,
+                    bar.querySelector(".value").textContent,
+                    bar.querySelector(".detail").textContent.match(/-?\\d\\.\\d+/g),
+                    bar.style.getPropertyValue("--value"),
+                ])"""
+            )
+            assert len(shown) == 10
+            rows = scores[scores["horizon"] == horizon].set_index(["metric", "lens"])
+            for metric, lens, value, detail, length in shown:
+                expected = rows.loc[
+                    (metric, lens), ["value", "value", "floor", "lift", "low", "high"]
+                ]
+                assert [*map(float, (value, length, *detail))] == pytest.approx(
+                    expected.tolist(), abs=0.00051
+                )
+            page.keyboard.press("ArrowRight")
+
+
+def test_the_page_opens_with_every_verdict_and_then_the_evidence(browser, results):
+    with opened(browser, results.report_path) as page:
+        answers = flowing_text(page, "#answers")
+        assert all(verdict.sentence in answers for verdict in results.verdicts)
+        assert page.locator("section").evaluate_all("all => all.map(section => section.id)") == [
+            *("answers", "run", "horizons", "kinds", "foresight", "steering", "thinking", "traces")
+        ]
+        assert "Jacobian 0.87, logit 0.86" in flowing_text(page, "#published")
+        assert "holds 48 of the run’s 48 traces" in flowing_text(page, "#held")
+        assert "Digits are not targets" in flowing_text(page, "#foresight")
+
+
+def test_experiments_get_a_panel_for_each_outcome(browser, results):
+    with opened(browser, results.report_path) as page:
+        assert "dose" in flowing_text(page, "#figure-steering-plant")
+        assert "A new outcome" in flowing_text(page, "#figure-thinking-removal")
+        assert "Entities of several tokens: 3" in flowing_text(page, "#steering")
+        page.locator("#figure-steering-remove .role-mark [aria-label]").first.hover()
+        assert page.locator("#tooltip").inner_text() == "jacobian: -0.800 [-0.850, -0.750]"
+
+
+def test_charts_follow_a_dark_page(browser, results):
+    with opened(browser, results.report_path, color_scheme="dark") as page:
+        title = page.locator(".role-title-text text").first
+        fill = title.evaluate("text => getComputedStyle(text).fill")
+        assert fill == page.evaluate("getComputedStyle(document.body).color") != "rgb(31, 35, 40)"
+
+
+def test_hostile_names_show_literally_and_fit_a_phone(browser, hostile):
+    with opened(browser, hostile.report_path, PHONE) as page:
+        page.wait_for_selector("#explorer[data-thought]")
+        for name in map(printable, HOSTILE_NAMES):
+            for part in ("#run", "[data-metric=raw]", "#figure-kinds", "#figure-layers"):
+                assert name in flowing_text(page, part)
+        assert page.locator("#published").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_doubts_are_shown_and_local_paths_are_not(browser, tmp_path):
+    questions = "/home/some one/data/mine.csv"
+    folder = write_synthetic_run(tmp_path / "run", 4, model="/home/someone/tiny", layers=2)
+    manifest = folder.read_manifest()
+    logit, jacobian = manifest.lenses
+    doubtful = replace(jacobian, verified="unverified", source="C:\\Users\\someone\\lens.pt")
+    folder.write_manifest(
+        replace(
+            manifest,
+            study=replace(manifest.study, questions=questions),
+            lenses=[logit, doubtful],
+            notes=[f"{questions} has 2 empty rows, as has /home/someone/other.csv."],
+        )
+    )
+    report = reported(folder).report_path
+    assert not any(part in report.read_text() for part in ("/home/", "someone", str(tmp_path)))
+    with opened(browser, report) as page:
+        assert "mine.csv has 2 empty rows, as has other.csv." in flowing_text(page, "#run")
+        assert "from lens.pt; unverified" in flowing_text(page, "#run")
+        assert "unverified" in flowing_text(page, "[data-metric=raw] [data-lens=jacobian]")
+
+
+@pytest.mark.parametrize(
+    ("settings", "held"),
+    [
+        ({"questions": 1, "lenses": ("logit",), "horizons": (8,)}, "holds 1 of"),
+        ({"questions": 4, "thought_tokens": (21, 22)}, "holds 0 of"),
+    ],
+)
+def test_a_run_with_nothing_to_score_reads_n_a(browser, tmp_path, settings, held):
+    results = reported(write_synthetic_run(tmp_path, **settings))
+    with opened(browser, results.report_path) as page:
+        assert "n/a" in page.locator(".bar .detail").first.inner_text()
+        assert held in flowing_text(page, "#held")
+        assert not {"nan", "NaN", "None", "null"} & set(page.locator("main").inner_text().split())

@@ -1,0 +1,85 @@
+import subprocess
+import sys
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+
+from forelens.errors import RunError
+from forelens.escaping import printable
+from forelens.report import Results, write_comparison
+from forelens.report.palette import palette_for
+from forelens.scoring import score_run, write_scorecard
+from tests.report.samples import HOSTILE_NAMES
+from tests.support.browser import opened
+from tests.support.synthetic_runs import write_synthetic_run
+
+
+def test_loaded_results_equal_those_that_were_written(results):
+    loaded = Results.load(results.path)
+    assert (loaded.study, loaded.verdicts) == (results.study, results.verdicts)
+    assert loaded.verdicts[-1].topic == "thinking"
+    pd.testing.assert_frame_equal(loaded.scores, results.scores)
+    pd.testing.assert_frame_equal(loaded.steering, results.steering)
+    assert len(loaded.traces) == 48
+    assert len(loaded.readings) == 48 * 12 * (2 * 5 + 1)
+    assert "48 questions" in repr(loaded)
+
+
+def test_loading_gives_the_horizons_and_margin_of_the_last_scoring(tmp_path):
+    folder = write_synthetic_run(tmp_path, 4)
+    study = replace(folder.read_manifest().study, horizons=(3, 9), margin=0.2)
+    write_scorecard(folder, score_run(folder, study))
+    loaded = Results.load(tmp_path)
+    assert loaded.study == study
+    assert loaded.steering is loaded.thinking is None
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    with pytest.raises(RunError, match="not a forelens run"):
+        Results.load(tmp_path)
+
+
+def test_loading_and_printing_need_no_model_or_chart_library(results):
+    script = (
+        "import sys; from forelens.report import Results, terminal;"
+        "terminal.print_results(Results.load(sys.argv[1]));"
+        "print({'torch', 'transformers', 'vl_convert'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, results.path], text=True)
+    assert printed.endswith("set()\n")
+
+
+def test_every_chart_on_the_page_is_exported(results):
+    page = results.report_path.read_text(encoding="utf-8")
+    svgs = [file.read_text(encoding="utf-8") for file in (results.path / "charts").glob("*.svg")]
+    # The slider's two panels are exported at one horizon, and are not SVG on the page.
+    assert sum(svg in page for svg in svgs) == page.count("<svg") == len(svgs) - 2
+    pngs = [file.read_bytes() for file in (results.path / "charts").glob("*.png")]
+    assert [png[:4] for png in pngs] == [b"\x89PNG"] * len(svgs)
+
+
+def test_hostile_names_are_text_in_an_exported_chart(hostile):
+    chart = ElementTree.parse(hostile.path / "charts" / "kinds-raw.svg")
+    assert set(map(printable, HOSTILE_NAMES)) <= set(chart.getroot().itertext())
+
+
+def test_a_lens_keeps_its_colour_in_other_company():
+    few, many = palette_for(["logit", "jacobian"]), palette_for(["mine", "output", *"abc", "logit"])
+    assert few["logit"] == many["logit"]
+    assert len(set(many.values())) == len(many)
+
+
+def test_a_comparison_shows_its_sentences_and_keeps_names_inert(
+    browser, results, hostile, tmp_path
+):
+    comparison = write_comparison([results, hostile, results], tmp_path)
+    assert list(comparison.runs) == ["plain (1)", "=hostile", "plain (3)"]
+    same = comparison.table.query("run == 'plain (3)' and against_run == 'plain (1)'")
+    assert same["paired"].all() and (same["difference"] == 0).all()
+    assert "'=hostile" in set(pd.read_csv(tmp_path / "comparison.csv")["run"])
+    with opened(browser, comparison.report_path) as page:
+        answers = " ".join(page.locator("#answers").text_content().split())
+        assert all(printable(sentence) in answers for sentence in comparison.sentences)
+        assert "=hostile" in page.locator("#figure-lifts").text_content()

@@ -1,0 +1,72 @@
+import pytest
+
+from forelens.escaping import printable
+from forelens.questions import QuestionSet
+from forelens.records import Question
+from forelens.report import Comparison, terminal
+from forelens.report.headline import headline_scores
+from tests.report.samples import HOSTILE, HOSTILE_NAMES, SHOWN, make_peek
+
+
+@pytest.fixture(autouse=True)
+def plain_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+
+def unwrapped(text):
+    return " ".join(text.split())
+
+
+def test_results_fit_80_columns_and_say_what_was_found_and_lost(results, capsys):
+    terminal.print_results(results)
+    *lines, where = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert where == f"Report: {results.report_path}"
+    row = headline_scores(results.scorecard).query("lens == 'jacobian' and metric == 'foresight'")
+    assert f"{row['lift'].item():+.3f}" in next(x for x in lines if x.startswith("jacobian"))
+    text = unwrapped("\n".join(lines))
+    assert results.verdicts[0].sentence in text
+    assert f"Traces cut off: {results.scorecard.counts['traces cut off']}" in text
+
+
+def test_findings_give_each_effect_and_only_their_own_verdicts(results, capsys):
+    terminal.print_findings(results, "steering")
+    text = unwrapped(capsys.readouterr().out)
+    assert "jacobian 1 -0.800 [-0.850, -0.750] 24" in text
+    assert "Removing the word hurts it." in text
+    assert "Thinking changes nothing." not in text
+
+
+def test_hostile_names_show_literally(hostile, capsys):
+    terminal.print_results(hostile)
+    terminal.print_comparison(Comparison({"[red]a": hostile}, None, ["\x1b[2J"], hostile.path))
+    text = capsys.readouterr().out
+    assert "\x1b" not in text
+    assert all(printable(name) in text for name in (*HOSTILE_NAMES, "[red]a", "\x1b[2J"))
+
+
+@pytest.mark.parametrize(("written", "shown"), list(zip(HOSTILE, SHOWN, strict=True)))
+def test_a_hostile_thought_shows_literally(tmp_path, capsys, written, shown):
+    terminal.print_peek(make_peek(tmp_path, track=False, texts=[written], thought_tokens=(60, 60)))
+    text = capsys.readouterr().out
+    assert "\x1b" not in text
+    assert unwrapped(text).count(shown) == 2
+
+
+def test_a_tracked_word_is_drawn_by_layer_and_position(tmp_path, capsys):
+    peek = make_peek(tmp_path, thought_tokens=(300, 300))
+    terminal.print_peek(peek)
+    text = capsys.readouterr().out
+    assert max(map(len, text.splitlines())) <= 80
+    picture = text.split("through jacobian")[1]
+    assert "layer 1   █···" in picture
+    assert f"Best: rank 1 at layer 1, position {peek.thought.positions[2]}." in picture
+
+
+def test_questions_show_their_mapping_and_what_was_shortened(capsys):
+    questions = [Question("007", "[bold]" + "long " * 100), Question("b", "Why?", answer="=1")]
+    terminal.print_questions(QuestionSet(questions, {"question": "Prompt"}, ["1 row was empty."]))
+    text = unwrapped(capsys.readouterr().out)
+    for part in ("2 questions, 1 with", "question Prompt", "[bold]long", "206 more", "1 row was"):
+        assert part in text
