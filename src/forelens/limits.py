@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from forelens.errors import InputError
+from forelens.errors import ForelensError, InputError
 
 MIB = 2**20
 GIB = 2**30
@@ -15,13 +15,15 @@ QUESTION_CHARACTERS = 1_000_000
 NESTING_DEPTH = 64
 
 
-def check_file(path: Path, limit: int, what: str) -> None:
+def check_file(
+    path: Path, limit: int, what: str, failure: type[ForelensError] = InputError
+) -> None:
     """Refuse a `what` (such as "question file") that is absent or larger than `limit` bytes."""
     if not path.is_file():
-        raise InputError(f"There is no {what} at {path}. Check the path.")
+        raise failure(f"There is no {what} at {path}. Check the path.")
     size = path.stat().st_size
     if size > limit:
-        raise InputError(
+        raise failure(
             f"{path} holds {size / MIB:,.0f} MiB, and a {what} may hold {limit / MIB:,.0f} MiB. "
             "Use a part of it."
         )

@@ -80,7 +80,7 @@ class Study:
     """"local", or the address of a cluster."""
 
     def __post_init__(self) -> None:
-        _require_choice("preset", self.preset, (None, *PRESETS))
+        require_choice("preset", self.preset, (None, *PRESETS))
         for name, default in PRESETS.get(self.preset or "", _DEFAULTS).items():
             if getattr(self, name) is _FROM_PRESET:
                 object.__setattr__(self, name, default)
@@ -124,8 +124,8 @@ class Study:
             _require("traces", path, str, "a list of paths")
         _require("columns", self.columns, Mapping, "a table of role = column name")
         _require("trust_remote_code", self.trust_remote_code, bool, "true or false")
-        _require_choice("donors", self.donors, ("kind", "any"))
-        _require_choice("dtype", self.dtype, DTYPES)
+        require_choice("donors", self.donors, ("kind", "any"))
+        require_choice("dtype", self.dtype, DTYPES)
         if self.markers is not None and not (
             isinstance(self.markers, tuple)
             and len(self.markers) == 2
@@ -164,7 +164,7 @@ def _require(name: str, value: object, kind: Any, described: str) -> None:
         raise SettingsError(f"{name} must be {described}, not a {type(value).__name__}.")
 
 
-def _require_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+def require_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         known = ", ".join(choice for choice in choices if choice)
         raise SettingsError(f"{name} must be one of {known}, not {value!r}.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -45,8 +45,15 @@ class RunFolder:
                 f"{self.path} exists and is not a forelens run, so it was left alone. "
                 "Choose another --out."
             )
+        new = not self.path.exists()
         with exclusively(self.path / ".lock", self.path):
-            yield
+            try:
+                yield
+            finally:
+                if new and not self.started:
+                    with suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        self.path.rmdir()
 
     def read_manifest(self) -> Manifest:
         file = self.path / "run.json"

@@ -1,0 +1,1 @@
+"""Loading a model, finding its parts, prompting it, decoding and editing."""

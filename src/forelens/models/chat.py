@@ -1,0 +1,187 @@
+"""From a question to prompt ids, and from what the model wrote to a trace."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from jinja2 import TemplateError
+
+from forelens.errors import InputError, SettingsError
+from forelens.models.conventions import convention_for
+from forelens.models.tokens import vocabulary_of
+from forelens.records import Ending, Question, Trace
+from forelens.runs.vocabulary import Vocabulary
+from forelens.seeds import digest
+
+STEP_BY_STEP = "Think step by step, then give the answer."
+ANSWER_ALONE = "Give the answer alone, with no explanation."
+TOKEN_BUDGETS = {"native": 4096, "prompted": 256}
+# Some templates write today's date into the prompt, which would change a resumed run.
+PROMPT_DATE = datetime(2026, 1, 1)
+
+_PROBE = Question("probe", "Why?")
+
+
+class Chat:
+    """A model's tokenizer with its thinking convention. It needs no weights."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        context: int | None,
+        eos_ids: Iterable[int] = (),
+        markers: Sequence[str] | None = None,
+    ) -> None:
+        self.tokenizer, self.context = tokenizer, context
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self.convention = convention_for(template)
+        if markers:
+            self.convention = self.convention.with_markers(*markers)
+        on, off = (self._render(_PROBE, _PROBE.text, thinking) for thinking in (True, False))
+        self._has_switch = on != off and self.convention.closing in template
+        opens = on.rstrip().endswith(self.convention.opening)
+        native = self._has_switch or opens or self.convention.always_thinks
+        self.reasoning = "native" if native else "prompted"
+        self.token_budget = TOKEN_BUDGETS[self.reasoning]
+        named = (tokenizer.get_added_vocab().get(stop) for stop in self.convention.stops)
+        self.stop_ids = frozenset({*eos_ids, tokenizer.eos_token_id, *named} - {None})
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.tokenizer)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        pieces = b"\0".join(self.vocabulary.pieces).hex()
+        return digest(pieces, self.prompt_ids(_PROBE), sorted(self.stop_ids))
+
+    def encode(self, text: str) -> list[int]:
+        """Ids of exactly this text, with nothing added."""
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def encode_document(self, text: str) -> list[int]:
+        """Ids of raw text, after the tokenizer's BOS if it has one."""
+        start = self.tokenizer.bos_token_id
+        return ([] if start is None else [start]) + self.encode(text)
+
+    def spellings(self, word: str) -> list[int]:
+        """The tokens that are `word`, up to case and space; the one written mid-text first."""
+        word = word.strip()
+        forms = (word, word.lower(), word.capitalize(), word.upper())
+        encoded = [self.encode(space + form) for form in forms for space in (" ", "")]
+        tokens = [ids[0] for ids in encoded if len(ids) == 1]
+        tokens = [t for t in tokens if self.vocabulary.label(t).strip().lower() == word.lower()]
+        if not (word and tokens):
+            parts = ", ".join(repr(self.vocabulary.label(token)) for token in encoded[0])
+            raise SettingsError(
+                f"{word!r} is not one token for this model, but {parts}. Lenses read single "
+                "tokens: use one of those, or another word."
+            )
+        return list(dict.fromkeys(tokens))
+
+    def prompt_ids(self, question: Question, thinking: bool = True) -> list[int]:
+        text = question.text
+        if self.reasoning == "prompted":
+            text = f"{text}\n\n{STEP_BY_STEP if thinking else ANSWER_ALONE}"
+        prompt = self._render(question, text, thinking)
+        if self.reasoning == "native" and not thinking and not self._has_switch:
+            prompt += self._empty_thought(prompt)
+        ids = self.encode(prompt) if self.tokenizer.chat_template else self.encode_document(prompt)
+        if self.context is not None and len(ids) >= self.context:
+            raise InputError(
+                f"Question {question.id} takes {len(ids):,} tokens, and the model's context holds "
+                f"{self.context:,}, its reply included. Shorten or remove the question."
+            )
+        return ids
+
+    def trace(
+        self,
+        question: Question,
+        sample: int,
+        prompt_ids: Sequence[int],
+        output_ids: Sequence[int],
+        ending: Ending,
+        thinking: bool = True,
+    ) -> Trace:
+        """Find the thought and the answer in what the model wrote."""
+        stopped = bool(output_ids) and output_ids[-1] in self.stop_ids
+        written = output_ids[:-1] if stopped else output_ids
+        start, end, answer = 0, 0, None
+        if not thinking:
+            answer = 0
+        elif self.reasoning == "prompted":
+            end, answer = len(written), 0 if ending == "stop" else None
+        else:
+            start, end, answer = self._marked_thought(prompt_ids, written)
+        offset = len(prompt_ids)
+        return Trace(
+            question.id,
+            sample,
+            question.kind,
+            tuple(prompt_ids),
+            tuple(output_ids),
+            thought_start=offset + start,
+            thought_end=offset + end,
+            answer_start=None if answer is None else offset + answer,
+            ending=ending,
+        )
+
+    def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether the template has written the opening marker itself."""
+        tail = self.vocabulary.text(prompt_ids[-len(self.convention.opening) - 8 :])
+        return tail.rstrip().endswith(self.convention.opening)
+
+    def _marked_thought(
+        self, prompt_ids: Sequence[int], written: Sequence[int]
+    ) -> tuple[int, int, int | None]:
+        # Markers are sought in bytes, as they may span several tokens.
+        pieces = [self.vocabulary.pieces[token] for token in written]
+        text, edges = b"".join(pieces), [0, *accumulate(map(len, pieces))]
+        convention = self.convention
+        opening, closing = convention.opening.encode(), convention.closing.encode()
+
+        def token_after(marker: bytes, at: int) -> int:
+            return bisect_left(edges, at + len(marker))
+
+        closed = text.find(closing)
+        prefilled = self.opens_thought(prompt_ids)
+        opened = -1 if prefilled else text.find(opening, 0, closed if closed >= 0 else None)
+        start = token_after(opening, opened) if opened >= 0 else 0
+        if closed >= 0:
+            end = max(start, bisect_right(edges, closed) - 1)
+        elif prefilled or opened >= 0:
+            return start, len(written), None
+        else:
+            end = 0
+        marker = convention.before_answer.encode() or (closing if closed >= 0 else b"")
+        answered = text.find(marker, max(closed, 0))
+        return start, end, token_after(marker, answered) if answered >= 0 else None
+
+    def _empty_thought(self, prompt: str) -> str:
+        """What makes a model answer at once where its template has no switch."""
+        convention = self.convention
+        opened = prompt.rstrip().endswith(convention.opening)
+        opening = "" if opened else f"{convention.opening}\n"
+        return convention.before_answer or f"{opening}\n{convention.closing}\n\n"
+
+    def _render(self, question: Question, text: str, thinking: bool) -> str:
+        turns = [*question.history, ("user", text)]
+        if not self.tokenizer.chat_template:
+            *earlier, last = (content for _, content in turns)
+            return "\n\n".join([*earlier, f"Question: {last}\nAnswer:"])
+        try:
+            return self.tokenizer.apply_chat_template(
+                [{"role": role, "content": content} for role, content in turns],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
+                strftime_now=PROMPT_DATE.strftime,
+            )
+        except TemplateError as error:
+            raise InputError(
+                f"The model's chat template refuses question {question.id}: {error}. "
+                "Change its turns to suit the model."
+            ) from error

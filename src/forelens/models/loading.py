@@ -1,0 +1,180 @@
+"""Load a model and its tokenizer, on a sensible device and in a sensible dtype."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from forelens.errors import ModelError, SettingsError
+from forelens.hub import cached_commit, fetching
+from forelens.limits import GIB
+from forelens.models.chat import Chat
+from forelens.models.memory import free_bytes
+from forelens.models.model import Model
+from forelens.study import DEFAULT_MODEL, DTYPES, require_choice
+
+ROUND_TRIP = "a b\n ℕ"
+
+
+def load_model(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    revision: str | None = None,
+    markers: Sequence[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a hub id or a folder, or wrap a transformers model, which is left as it is.
+
+    `tokenizer` is needed only for a model object that was not loaded from a hub id or a folder.
+    """
+    if isinstance(model, Model):
+        return model
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    chat = load_chat(model, tokenizer, markers=markers, **options)
+    name = model_name(model)
+    if not isinstance(model, transformers.PreTrainedModel):
+        model = _load_network(name, _choose_device(device), dtype, options)
+    return Model(model, chat, name, cached_commit(name, revision))
+
+
+def load_chat(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    revision: str | None = None,
+    markers: Sequence[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Chat:
+    """The tokenizer and thinking convention of what `load_model` takes, without any weights."""
+    if isinstance(model, Model):
+        return model.chat
+    if isinstance(tokenizer, Chat):
+        return tokenizer
+    name, generation = model_name(model), None
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    if isinstance(model, transformers.PreTrainedModel):
+        config, generation = model.config, getattr(model, "generation_config", None)
+        if tokenizer is None and not model.name_or_path:
+            raise ModelError("This model has no name to find its tokenizer by. Pass tokenizer=.")
+    else:
+        config = _load_config(name, options)
+        with suppress(OSError):  # The file is optional.
+            generation = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+    tokenizer = _load_tokenizer(name, options) if tokenizer is None else tokenizer
+    eos = getattr(generation, "eos_token_id", None)
+    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return Chat(tokenizer, context, eos if isinstance(eos, list) else [eos], markers)
+
+
+def model_name(model: Any) -> str:
+    """The hub id or the absolute path of what `load_model` takes."""
+    if isinstance(model, Model):
+        return model.name
+    if isinstance(model, transformers.PreTrainedModel):
+        model = model.name_or_path or type(model).__name__
+    if not isinstance(model, str | Path):
+        raise ModelError(
+            f"A model is a hub id, a folder or a transformers model, not a {type(model).__name__}."
+        )
+    folder = Path(model).expanduser()
+    return str(folder.absolute() if model and folder.is_dir() else model)
+
+
+def _load_config(name: str, options: dict[str, Any]) -> Any:
+    with fetching(f"the model {name}", ModelError):
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+    if config.is_encoder_decoder or any(
+        architecture.endswith("MaskedLM") for architecture in config.architectures or ()
+    ):
+        raise ModelError(f"{name} ({config.model_type}) is not a causal language model. Use one.")
+    return config
+
+
+def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
+    def round_trips(tokenizer: Any) -> bool:
+        ids = tokenizer.encode(ROUND_TRIP, add_special_tokens=False)
+        return tokenizer.decode(ids) == ROUND_TRIP
+
+    with fetching(f"the tokenizer of {name}", ModelError):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    if round_trips(tokenizer):
+        return tokenizer
+    # A tokenizer class may rebuild the pipeline wrongly, where the file as written is right.
+    with suppress(OSError, ValueError):
+        return transformers.PreTrainedTokenizerFast.from_pretrained(name, **options)
+    if not tokenizer.encode(ROUND_TRIP, add_special_tokens=False):
+        raise ModelError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def _choose_device(device: str) -> str:
+    if device == "auto":
+        if torch.cuda.is_available():
+            return "cuda:0" if torch.cuda.device_count() == 1 else "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise SettingsError(
+            f"The device {device!r} is not available here. Use auto, cpu, mps, cuda or cuda:N."
+        ) from error
+    return device
+
+
+def _choose_dtype(dtype: str, device: str) -> torch.dtype:
+    require_choice("dtype", dtype, DTYPES)
+    if dtype != "auto":
+        return getattr(torch, dtype)
+    quick_half = device.startswith("cuda") and torch.cuda.is_bf16_supported(False)
+    return torch.bfloat16 if quick_half else torch.float32
+
+
+def _load_network(name: str, device: str, dtype_name: str, options: dict[str, Any]) -> Any:
+    """On "cuda", the model takes the first GPU if that has room, and all of them if not."""
+    dtype, config = _choose_dtype(dtype_name, device), _load_config(name, options)
+    causal = transformers.AutoModelForCausalLM
+    with fetching(f"the model {name}", ModelError), _quietly():
+        with torch.device("meta"):
+            shell = causal.from_config(config, trust_remote_code=options["trust_remote_code"])
+        quantised = getattr(config, "quantization_config", None)
+        needed = shell.num_parameters() * (0.5 if quantised else dtype.itemsize)
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        devices = gpus if device == "cuda" else [device]
+        free = [free_bytes(torch.device(each)) for each in devices]
+        if needed > sum(free):
+            raise ModelError(
+                f"{name} needs {needed / GIB:,.1f} GiB for its weights in {dtype}, and {device} "
+                f"has {sum(free) / GIB:,.1f} GiB free. Use --dtype bfloat16, a larger device or a "
+                "smaller model."
+            )
+        spread = len(devices) > 1 and needed > 0.75 * free[0]
+        network, report = causal.from_pretrained(
+            name,
+            dtype=dtype,
+            device_map="auto" if spread else devices[0],
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would be "
+            "random. Use a complete checkpoint of a causal language model."
+        )
+    return network
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide transformers' own bar. The hub's download bars stay."""
+    logging = transformers.utils.logging
+    before = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)

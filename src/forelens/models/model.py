@@ -1,0 +1,138 @@
+"""A loaded model, checked to be readable, and its teacher-forced passes."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
+
+from forelens.models.anatomy import Anatomy
+from forelens.models.chat import Chat
+from forelens.models.fingerprint import weight_fingerprint
+from forelens.models.head import Head, require_finite
+from forelens.models.memory import fitting_count
+from forelens.models.rewiring import rewire_for_inference
+from forelens.runs.manifest import ModelRecord
+from forelens.seeds import stream
+
+# cuDNN's kernel is left out, as it plans again for every new length.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Model:
+    """Made by `load_model`. `network` is the transformers model, and is never changed."""
+
+    def __init__(self, network: Any, chat: Chat, name: str, revision: str | None) -> None:
+        self.network, self.chat, self.name, self.revision = network, chat, name, revision
+        self.anatomy = Anatomy(network)
+        if not isinstance(self.anatomy.head, torch.nn.Linear):
+            raise self.anatomy.refusal("it has no linear head over the vocabulary")
+        self.head = Head(self.anatomy, len(chat.tokenizer))
+        self.blocks, self.width = len(self.anatomy.blocks), self.head.width
+        self.device, self.dtype = self.anatomy.device, self.head.weight.dtype
+        self.fingerprint = weight_fingerprint(self.anatomy)
+        self._check_readable()
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.blocks} blocks, {self.dtype}, {self.device})"
+
+    @property
+    def record(self) -> ModelRecord:
+        return ModelRecord(
+            name=self.name,
+            revision=self.revision,
+            fingerprint=self.fingerprint,
+            prompt_fingerprint=self.chat.fingerprint,
+            blocks=self.blocks,
+            dtype=str(self.dtype).removeprefix("torch."),
+            device=str(self.device),
+            reasoning=self.chat.reasoning,
+        )
+
+    def probe_ids(self, length: int) -> list[int]:
+        """Fixed tokens on which a fast path is compared with the plain one."""
+        return stream("probe").integers(self.head.tokens, size=length).tolist()
+
+    def agree(self, fast: Tensor, plain: Tensor, half_precision_error: float = 0.08) -> bool:
+        """Whether two routes to one result differ by no more than rounding explains."""
+        error = 1e-3 if self.dtype == torch.float32 else half_precision_error
+        plain = plain.float()
+        return bool((fast.to(plain) - plain).norm() <= error * plain.norm())
+
+    def forward(self, ids: Tensor, cache: Any = None, **inputs: Any) -> Tensor:
+        """The final norm's output [row, position, width]. A `cache` is extended."""
+        if cache is not None:
+            inputs[self._cache_argument] = cache
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            return self._decoder(input_ids=ids, use_cache=cache is not None, **inputs)[0]
+
+    def padded(self, sequences: Sequence[Sequence[int]], side: str = "right") -> Tensor:
+        """Padding on the right needs no mask, as no token attends to a later one."""
+        rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
+        return pad_sequence(rows, batch_first=True, padding_side=side).to(self.device)
+
+    @torch.no_grad()
+    def states(
+        self,
+        sequences: Sequence[Sequence[int]],
+        positions: Sequence[Sequence[int]],
+        layers: Sequence[int],
+    ) -> dict[int, Tensor]:
+        """Each layer's states [position, width] at the sequences' positions, end to end."""
+        rows = torch.tensor([row for row, wanted in enumerate(positions) for _ in wanted])
+        columns = torch.tensor([position for wanted in positions for position in wanted])
+        found: dict[int, Tensor] = {}
+
+        def gather(layer: int, states: Tensor) -> None:
+            found[layer] = states[rows, columns]
+
+        needed = [ids[: max(wanted) + 1] for ids, wanted in zip(sequences, positions, strict=True)]
+        with self.anatomy.hooked(layers, gather):
+            self.forward(self.padded(needed))
+        return found
+
+    def batch_tokens(self) -> int:
+        """How many tokens one teacher-forced pass should take."""
+        # On a CPU, temporaries that outgrow the cache cost more than longer products save.
+        most = 1024 if self.device.type == "cpu" else 16384
+        return fitting_count(self.device, (2 * self.blocks + 32) * self.width * 4, most)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        rewire_for_inference(self.anatomy)
+        return self.anatomy.decoder
+
+    @cached_property
+    def _cache_argument(self) -> str:
+        accepted = inspect.signature(self.anatomy.decoder.forward).parameters
+        return next((n for n in ("cache", "cache_params") if n in accepted), "past_key_values")
+
+    @torch.no_grad()
+    def _check_readable(self) -> None:
+        ids, outputs = self.probe_ids(8), {}
+        with self.anatomy.hooked(range(self.blocks), outputs.__setitem__):
+            own = self.anatomy.network(input_ids=self.padded([ids]), use_cache=False).logits[0]
+        shapes = [states.shape for states in outputs.values()]
+        if shapes != [(1, len(ids), self.width)] * self.blocks:
+            raise self.anatomy.refusal("its blocks don't pass on a single residual stream")
+        own = own[:, : self.head.tokens]
+        require_finite(own)
+        last = self.states([ids], [range(len(ids))], [self.blocks - 1])[self.blocks - 1]
+        if not self.agree(self.head.logits(last), own):
+            raise self.anatomy.refusal("its last block, norm and head don't give its own logits")
+
+
+def batches_by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+    """Indices of sequences of like length, in batches of at most `tokens` once padded."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > tokens:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch

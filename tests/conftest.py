@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+
+PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("large_model") and not os.environ.get("FORELENS_LARGE_MODELS"):
+        pytest.skip("set FORELENS_LARGE_MODELS=1 to download Qwen3-8B")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the CPU, and again on a GPU where there is one."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not PUBLIC_DATA.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return PUBLIC_DATA
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny Qwen3 with no thinking mode, on disk."""
+    from tests.support.tiny_models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-qwen3")
