@@ -1,0 +1,1 @@
+"""Lenses: their interface, their files, reading through them, and fitting them."""
