@@ -1,0 +1,3 @@
+from forelens.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Where traces come from: the model thinks, or they are imported."""
