@@ -101,7 +101,8 @@ def test_targets_are_those_that_are_scored(results):
 def test_examples_of_disagreement_are_missed_by_another_lens(results):
     foresight, disagreement = select_examples(list(held_thoughts(results)))
     assert len(foresight) == len(disagreement) == 4
-    assert all(case.missed_by and case.lens not in case.missed_by for case in disagreement)
+    for case in disagreement:
+        assert set(case.missed_by) - {"output"} == {"logit", "jacobian"} - {case.lens}
 
 
 def test_a_full_explorer_takes_reported_questions_of_each_kind_in_turn(results, monkeypatch):
@@ -139,6 +140,14 @@ def test_a_peek_maps_the_rank_of_a_tracked_word(browser, tmp_path):
             "canvas => [...canvas.getContext('2d').getImageData(2, 3, 1, 1).data]"
         )
         assert peak == [0xFD, 0xE7, 0x25, 0xFF]
+
+
+def test_a_thought_says_that_it_was_re_tokenised(browser, tmp_path):
+    peek = make_peek(tmp_path / "run", track=False)
+    imported = replace(peek, trace=replace(peek.trace, retokenised=True))
+    with opened(browser, imported.save(tmp_path / "peek.html")) as page:
+        page.wait_for_selector("#explorer[data-thought]")
+        assert "re-tokenised from text" in page.locator(".about").inner_text()
 
 
 def test_a_peek_at_an_empty_thought_still_shows_its_question(browser, tmp_path):

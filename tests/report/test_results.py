@@ -8,7 +8,9 @@ import pytest
 
 from forelens.errors import RunError
 from forelens.escaping import printable
+from forelens.records import Verdict
 from forelens.report import Results, write_comparison
+from forelens.report.gauges import gauges
 from forelens.report.palette import palette_for
 from forelens.scoring import score_run, write_scorecard
 from tests.report.samples import HOSTILE_NAMES
@@ -63,6 +65,13 @@ def test_every_chart_on_the_page_is_exported(results):
 def test_hostile_names_are_text_in_an_exported_chart(hostile):
     chart = ElementTree.parse(hostile.path / "charts" / "kinds-raw.svg")
     assert set(map(printable, HOSTILE_NAMES)) <= set(chart.getroot().itertext())
+
+
+def test_a_gauge_places_an_interval_against_zero_and_the_margin():
+    verdict = Verdict("foresight", "yes", "", metric="foresight", value=0.05, low=0.02, high=0.09)
+    no_interval = replace(verdict, low=None, high=None)
+    places = {"value": 0.6, "low": 0.3, "high": 1, "zero": 0.1, "margin-low": 0, "margin-high": 0.2}
+    assert gauges([verdict, no_interval], margin=0.01) == {verdict: places}
 
 
 def test_a_lens_keeps_its_colour_in_other_company():

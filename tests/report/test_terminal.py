@@ -60,7 +60,7 @@ def test_a_tracked_word_is_drawn_by_layer_and_position(tmp_path, capsys):
     text = capsys.readouterr().out
     assert max(map(len, text.splitlines())) <= 80
     picture = text.split("through jacobian")[1]
-    assert "layer 1   █···" in picture
+    assert "layer 1       █···" in picture
     assert f"Best: rank 1 at layer 1, position {peek.thought.positions[2]}." in picture
 
 

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 
 from forelens.report.wording import REASONING
 from forelens.runs.manifest import LensRecord, Manifest
-from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.scorecard import Findings, Scorecard
 from forelens.scoring.wording import counted
 from forelens.study import Study
 
@@ -50,6 +50,11 @@ def run_facts(manifest: Manifest, scorecard: Scorecard) -> dict[str, list[str]]:
     }
 
 
+def experiment_facts(findings: Findings, study: Study) -> dict[str, list[str]]:
+    notes = [_scrubbed(note, study) for note in findings.notes]
+    return {"Left out": left_out(findings.counts), "Notes": notes}
+
+
 def left_out(counts: Mapping[str, int]) -> list[str]:
     return [
         f"{phrase[:1].upper()}{phrase[1:]}: {count:,}"
@@ -83,13 +88,14 @@ def _scrubbed(note: str, study: Study) -> str:
 
 
 def _lens(lens: LensRecord, layers: Mapping[str, int]) -> str:
-    source = without_folders(lens.source or "a Python object")
-    origin = "" if source in (lens.name, lens.kind) else f"; from {source}"
-    check = "" if lens.kind == "logit" else f"; {_VERIFIED[lens.verified]}"
-    return (
-        f"{lens.name}: layer {layers['foresight']} for foresight and "
-        f"{layers['published']} for recall{origin}{check}."
-    )
+    parts = [f"layer {layers['foresight']} for foresight and {layers['published']} for recall"]
+    if lens.source and lens.source != lens.kind:
+        parts.append(f"from {without_folders(lens.source)}")
+    if isinstance(prompts := lens.provenance.get("n_prompts"), int):
+        parts.append(f"fitted on {counted(prompts, 'prompt')}")
+    if lens.kind != "logit":
+        parts.append(_VERIFIED[lens.verified])
+    return f"{lens.name}: {'; '.join(parts)}."
 
 
 def _source(study: Study) -> str:

@@ -6,7 +6,7 @@ from itertools import cycle
 # After Okabe and Ito.
 _HUES = ("#2f83c5", "#e08e00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b5a818", "#8f6bd1")
 _USUAL = dict(zip(("jacobian", "logit", "tuned"), _HUES, strict=False))
-_DARK, _MID, _PALE = "#737b86", "#9aa1aa", "#bcc1c8"
+_DARK, _MID, _PALE = "#68707b", "#878e98", "#a6acb4"
 _CONTROLS = {
     "output": _DARK,
     "next-token": _MID,

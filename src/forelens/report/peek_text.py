@@ -15,7 +15,7 @@ WORDS_PER_CELL = 3
 MAP_ROWS = 12
 # The worst rank that each shade stands for.
 _SHADES = {1: "█", 10: "▓", 100: "▒", 1000: "░"}
-_MARGIN = len("layer 100 ")
+_MARGIN = len("layer 100–109 ")
 
 
 def reading_table(thought: Thought) -> Table:
@@ -40,7 +40,8 @@ def rank_maps(thought: Thought, ranks: pd.DataFrame, width: int) -> Iterator[tup
         lines = []
         for layers in np.array_split(grid.index, min(len(grid), MAP_ROWS)):
             best = np.fmin.reduceat(grid.loc[layers].min().to_numpy(), starts)
-            lines.append(f"layer {layers[0]}".ljust(_MARGIN) + "".join(map(_shade, best)))
+            band = "–".join(map(str, sorted({layers[0], layers[-1]})))
+            lines.append(f"layer {band}".ljust(_MARGIN) + "".join(map(_shade, best)))
         written = set(thought.occurrences(word))
         marks = "".join("^" if written.intersection(column) else " " for column in columns)
         key = "  ".join(f"{shade} top {worst:,}" for worst, shade in _SHADES.items())

@@ -7,7 +7,7 @@ from forelens.report.wording import MISSING, figure
 from forelens.scoring.measures import LOGIT, RAW_AT_24, REPORT, Measure
 from forelens.scoring.scorecard import Scorecard
 
-JACOBIAN = "jacobian"
+_LENSES = ("jacobian", LOGIT)
 
 
 def published_table(scorecard: Scorecard) -> pd.DataFrame:
@@ -16,31 +16,25 @@ def published_table(scorecard: Scorecard) -> pd.DataFrame:
     kinds = RAW_AT_24.rows(scorecard.scores)
     kinds = kinds[kinds["chosen"] & (kinds["split"] == REPORT)]
     rows = [
-        ("Raw recall (ours at horizon 24)", "about 0.88: Jacobian 0.87, logit 0.86", _both(raw)),
-        ("The same, against another question’s text", "0.15", _both(raw, "floor")),
-        ("Next token excluded, horizon 48", "0.41", _both(skip_next)),
-        ("Its floor", "not measured", _both(skip_next, "floor")),
-        (
-            "Jacobian minus logit, next token excluded",
-            "above 0 from horizon 8, at most 0.025",
-            _advantage(scores),
-        ),
-        ("Arithmetic, horizon 24", "0.83", _both(kinds[kinds["kind"] == "arithmetic"])),
-        ("Multi-hop, horizon 24", "0.93", _both(kinds[kinds["kind"] == "multi-hop"])),
+        ("Raw recall (ours at horizon 24)", "about 0.88: Jacobian 0.87, logit 0.86", *_ours(raw)),
+        ("Its floor", "0.15", *_ours(raw, "floor")),
+        ("Next token excluded, horizon 48", "0.41", *_ours(skip_next)),
+        ("Its floor", "not measured", *_ours(skip_next, "floor")),
+        ("Jacobian’s lead on that, from horizon 8", "0 to 0.025", _lead(scores), ""),
+        ("Arithmetic, horizon 24", "0.83", *_ours(kinds[kinds["kind"] == "arithmetic"])),
+        ("Multi-hop, horizon 24", "0.93", *_ours(kinds[kinds["kind"] == "multi-hop"])),
     ]
-    return pd.DataFrame(rows, columns=["Figure", "Published, Qwen3-8B", "This run"])
+    return pd.DataFrame(rows, columns=["figure", "published, Qwen3-8B", *_LENSES])
 
 
-def _both(rows: pd.DataFrame, column: str = "value") -> str:
+def _ours(rows: pd.DataFrame, column: str = "value") -> list[str]:
     values = rows.set_index("lens")[column]
-    return f"Jacobian {figure(values.get(JACOBIAN))}, logit {figure(values.get(LOGIT))}"
+    return [figure(values.get(lens)) for lens in _LENSES]
 
 
-def _advantage(scores: pd.DataFrame) -> str:
+def _lead(scores: pd.DataFrame) -> str:
     """In recall, as published, and not in lift."""
     rows = scores[(scores["metric"] == "skip_next") & (scores["horizon"] >= 8)]
-    values = rows.pivot(index="horizon", columns="lens", values="value")
-    if not {JACOBIAN, LOGIT} <= set(values.columns):
-        return MISSING
-    gaps = values[JACOBIAN] - values[LOGIT]
-    return f"{figure(gaps.min(), signed=True)} to {figure(gaps.max(), signed=True)} from horizon 8"
+    values = rows.pivot(index="horizon", columns="lens", values="value").reindex(columns=_LENSES)
+    leads = (values[_LENSES[0]] - values[LOGIT]).dropna()
+    return MISSING if leads.empty else f"{figure(leads.min())} to {figure(leads.max())}"

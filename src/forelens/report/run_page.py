@@ -5,7 +5,8 @@ from forelens.report.charts.export import export_figures
 from forelens.report.charts.study import study_figures
 from forelens.report.explorer.examples import select_examples
 from forelens.report.explorer.selection import pack_thoughts
-from forelens.report.facts import left_out, run_facts, unverified_lenses, without_folders
+from forelens.report.facts import experiment_facts, run_facts, unverified_lenses, without_folders
+from forelens.report.gauges import gauges
 from forelens.report.headline import all_verdicts, by_topic, headline_scores
 from forelens.report.page import render
 from forelens.report.palette import palette_for
@@ -33,6 +34,7 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
         study=study,
         counts=scorecard.counts,
         topics=by_topic(all_verdicts(scorecard)),
+        gauges=gauges(scorecard.verdicts, study.margin),
         lens_kinds={lens.kind for lens in manifest.lenses},
         unverified=unverified_lenses(manifest),
         facts=run_facts(manifest, scorecard),
@@ -42,7 +44,10 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
         published=published_table(scorecard) if study.preset == "replication" else None,
         charts=export_figures(figures, folder.path),
         experiments=scorecard.experiments,
-        left_out=left_out,
+        experiment_facts={
+            name: experiment_facts(findings, manifest.study)
+            for name, findings in scorecard.experiments.items()
+        },
         thoughts=list(held),
         packed=list(held.values()),
         examples=select_examples(list(held)),

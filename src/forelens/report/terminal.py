@@ -37,6 +37,7 @@ def print_results(results: Results) -> None:
         f"reported. {accuracy(counts)}"
     )
     _table(_score_table(results))
+    _line("\nA floor is what other questions’ readings score, and lift is the gain over it.")
     if results.study.preset == "replication":
         _table(published_table(scorecard))
     _verdicts(results.verdicts)
@@ -128,6 +129,8 @@ def _verdicts(verdicts: Sequence[Verdict]) -> None:
     for topic in by_topic(verdicts):
         _heading(topic.question)
         _items(verdict.sentence for verdict in topic.main)
+        if topic.secondary:
+            _line(f"  The report has {len(topic.secondary)} more, on the recall metrics.")
 
 
 def _caveats(losses: Sequence[str], notes: Sequence[str]) -> None:

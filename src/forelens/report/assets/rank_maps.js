@@ -1,4 +1,5 @@
-// A tracked word's rank by layer and position. A canvas, since there may be 100,000 cells.
+// A tracked word's rank by layer and position.
+const MOST_COLUMNS = 260;
 const RANK_BANDS = [
   [1, "#fde725"],
   [10, "#7ad151"],
@@ -27,17 +28,10 @@ function moveRankCursors(box, thought, at) {
 
 function rankMap({ word, lens, layers, ranks, written }, thought, show) {
   const { positions, start } = thought;
-  const canvas = Object.assign(element("canvas"), { width: positions.length, height: layers.length });
-  const pen = canvas.getContext("2d");
-  ranks.forEach((row, y) => {
-    row.forEach((rank, x) => {
-      pen.fillStyle = RANK_BANDS.find(([worst]) => rank <= worst)[1];
-      pen.fillRect(x, y, 1, 1);
-    });
-  });
+  const canvas = paint(ranks);
   const marks = written.map((at) => place(element("i", "occurrence"), thought, at));
   const plot = element("div", "plot", canvas, element("i", "cursor"), ...marks);
-  const point = ({ offsetX }) => show(Math.floor((offsetX / canvas.clientWidth) * canvas.width));
+  const point = ({ offsetX }) => show(Math.floor((offsetX / canvas.clientWidth) * positions.length));
   canvas.addEventListener("pointermove", point);
   canvas.addEventListener("pointerdown", point);
   return element(
@@ -48,6 +42,22 @@ function rankMap({ word, lens, layers, ranks, written }, thought, show) {
     plot,
     scale("positions", `position ${start + positions[0]}`, start + positions.at(-1)),
   );
+}
+
+// Where positions must share a column, it shows their best rank, so that no peak is lost.
+function paint(ranks) {
+  const width = Math.min(ranks[0].length, MOST_COLUMNS);
+  const canvas = Object.assign(element("canvas"), { width, height: ranks.length });
+  const pen = canvas.getContext("2d");
+  ranks.forEach((row, y) => {
+    const edge = (x) => Math.floor((x * row.length) / width);
+    for (let x = 0; x < width; x++) {
+      const best = Math.min(...row.slice(edge(x), edge(x + 1)));
+      pen.fillStyle = RANK_BANDS.find(([worst]) => best <= worst)[1];
+      pen.fillRect(x, y, 1, 1);
+    }
+  });
+  return canvas;
 }
 
 function place(mark, thought, at) {

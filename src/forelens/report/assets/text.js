@@ -1,5 +1,5 @@
 // The thought's text, with its read positions marked and the chosen one's future lit up.
-const LIGHTS = ["current", "in-window", "written", "foreseen"];
+const LIGHTS = ["current", "written", "foreseen"];
 
 function drawText(box, thought) {
   box.replaceChildren();
@@ -33,7 +33,6 @@ function lightText(box, thought, at) {
   for (let lag = 1; lag <= lastLag && position + lag < thought.texts.length; lag++) {
     const { classList } = box.children[position + lag];
     const match = read.find(({ word }) => word === thought.textWords[position + lag]);
-    classList.toggle("in-window", lag >= firstLag);
     if (match) classList.add(match.foreseen ? "foreseen" : "written");
   }
 }

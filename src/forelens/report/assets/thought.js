@@ -1,5 +1,5 @@
 // An unpacked thought. `at` numbers the read positions; `index` numbers the thought's tokens.
-const { colours, firstLag, lastLag, topK } = JSON.parse(
+const { colours, lastLag, topK } = JSON.parse(
   document.querySelector("#explorer").dataset.settings,
 );
 const colourOf = new Map(colours);

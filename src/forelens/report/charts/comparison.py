@@ -36,7 +36,8 @@ def _layers(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:
         depth = ((rows["layer"] + 1) / (rows["layer"].max() + 1)).round(2)
         parts.append(rows.assign(series=run, depth=depth, ringed=rows["chosen"]))
     scores = pd.concat(parts)
-    palette = palette_for(scorecards)
+    # Naming the lenses first keeps their colours from being given to runs.
+    palette = palette_for([*scores["lens"], *scorecards])
     lenses = scores[~scores["lens"].isin(BASELINES)].groupby("lens", sort=False)
     for number, (lens, rows) in enumerate(lenses, 1):
         name, title = f"comparison-layers-{number}", f"Foresight by depth: {lens}"

@@ -55,7 +55,8 @@ class Axis:
 
     def encoding(self) -> Spec:
         scale = {"domain": [0, 1]} if self.share else {}
-        return _quantity("value") | {"scale": scale, "axis": {"title": self.title, "tickCount": 5}}
+        axis = {"title": self.title, "tickCount": 5, "labelFlush": False, "labelSeparation": 4}
+        return _quantity("value") | {"scale": scale, "axis": axis}
 
 
 def noted(rows: pd.DataFrame, *, signed: bool = True) -> pd.DataFrame:
@@ -104,7 +105,7 @@ def lines(
     series = colour["scale"]["domain"]
     shape = colour | {"scale": {"domain": series, "range": [*islice(cycle(_SHAPES), len(series))]}}
     dashes = {"type": "line", "strokeDash": [4, 3], "strokeWidth": 1.2}
-    point = {"type": "point", "filled": True, "size": 34 if rows[along].nunique() <= 16 else 18}
+    point = {"type": "point", "filled": True, "size": 34 if rows[along].nunique() <= 16 else 22}
     layers = [
         _layer({"type": "area"}, x=x, y=_quantity("low"), y2={"field": "high"}, color=colour),
         _layer(dashes, x=x, y=_quantity("floor"), color=colour) if "floor" in rows else _zero("y"),

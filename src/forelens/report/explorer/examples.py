@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forelens.report.explorer.thought import Thought
+from forelens.scoring.measures import OUTPUT
 
 EXAMPLES_PER_LIST = 4
 CONTEXT_TOKENS = 7
@@ -20,16 +21,20 @@ class Example:
     rank: int
     lag: int
     missed_by: tuple[str, ...]
+    """The other readouts, `output` among them, that lack the word in their top tokens."""
     excerpt: tuple[str, str, str, str]
     """The text before the position, its token, the text after it, and the foreseen word."""
 
 
 def select_examples(thoughts: Sequence[Thought]) -> tuple[list[Example], list[Example]]:
-    """High ranks far ahead; then such cases that another lens misses. One case a thought."""
+    """Foresight, then disagreement between lenses.
+
+    The clearest case is a word that the model is not about to write, ranked high and far ahead.
+    """
     cases = [case for number, thought in enumerate(thoughts) for case in _cases(number, thought)]
-    cases.sort(key=lambda case: (case.rank, -case.lag))
+    cases.sort(key=lambda case: (OUTPUT not in case.missed_by, case.rank, -case.lag))
     foresight = _varied(cases, taken=[])
-    disagreement = _varied([case for case in cases if case.missed_by], taken=foresight)
+    disagreement = _varied([c for c in cases if set(c.missed_by) - {OUTPUT}], taken=foresight)
     return foresight, disagreement
 
 
@@ -42,8 +47,8 @@ def _cases(number: int, thought: Thought) -> Iterator[Example]:
             read = thought.words.of_token[thought.top[at]]
             missed_by = tuple(
                 other
-                for other in thought.lenses
-                if thought.word_at[written] not in read[thought.focus[other]]
+                for other, focus in thought.focus.items()
+                if thought.word_at[written] not in read[focus]
             )
             texts = thought.texts
             opening = max(position - CONTEXT_TOKENS, thought.trace.thought_start)
