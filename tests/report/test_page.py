@@ -59,7 +59,11 @@ def test_experiments_get_a_panel_for_each_outcome(browser, results):
         assert "dose" in flowing_text(page, "#figure-steering-plant")
         assert "A new outcome" in flowing_text(page, "#figure-thinking-removal")
         assert "Entities of several tokens: 3" in flowing_text(page, "#steering")
-        page.locator("#figure-steering-remove .role-mark [aria-label]").first.hover()
+        bar = page.locator("#figure-steering-remove .role-mark [aria-label]").first
+        bar.scroll_into_view_if_needed()
+        # Scrolling hides the tooltip, and its event comes a frame later.
+        page.evaluate("new Promise(requestAnimationFrame)")
+        bar.hover()
         assert page.locator("#tooltip").inner_text() == "jacobian: -0.800 [-0.850, -0.750]"
 
 

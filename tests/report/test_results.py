@@ -10,6 +10,8 @@ from forelens.errors import RunError
 from forelens.escaping import printable
 from forelens.records import Verdict
 from forelens.report import Results, write_comparison
+from forelens.report.charts.export import export_figures
+from forelens.report.charts.plots import Axis, bars, noted
 from forelens.report.gauges import gauges
 from forelens.report.palette import palette_for
 from forelens.scoring import score_run, write_scorecard
@@ -65,6 +67,14 @@ def test_every_chart_on_the_page_is_exported(results):
 def test_hostile_names_are_text_in_an_exported_chart(hostile):
     chart = ElementTree.parse(hostile.path / "charts" / "kinds-raw.svg")
     assert set(map(printable, HOSTILE_NAMES)) <= set(chart.getroot().itertext())
+
+
+def test_a_character_that_xml_forbids_is_spelled_out(tmp_path):
+    rows = noted(pd.DataFrame({"series": ["a\uffff"], "value": 0.5, "low": 0.4, "high": 0.6}))
+    chart = bars("odd", rows, palette_for(rows["series"]), "b\ufffe", "", Axis())
+    export_figures({"figure": [chart]}, tmp_path)
+    texts = set(ElementTree.parse(tmp_path / "charts" / "odd.svg").getroot().itertext())
+    assert {"a\\uffff", "b\\ufffe"} <= texts
 
 
 def test_a_gauge_places_an_interval_against_zero_and_the_margin():

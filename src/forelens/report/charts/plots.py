@@ -6,8 +6,8 @@ expression.
 """
 
 from dataclasses import dataclass
-from itertools import cycle, islice
-from textwrap import wrap
+from itertools import cycle
+from textwrap import fill, wrap
 from typing import Any
 
 import pandas as pd
@@ -22,7 +22,10 @@ Spec = dict[str, Any]
 INK, MUTED, RULE = "#1f2328", "#5f6670", "#e3e1dc"
 # At the width of a paper's column, 11 px text prints at about 7 pt.
 WIDTH = 360
-_SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down")
+_SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right")
+_FIRST_LINES = "slice(split(datum.label, '\\n'), 0, 3)"
+# The renderer aborts the whole process on these.
+_NOT_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 _TEXT = {"labelFontSize": 11, "labelColor": MUTED, "titleColor": MUTED, "titleFontWeight": 400}
 _STYLE = {
     "font": "Helvetica, Arial, Liberation Sans, sans-serif",
@@ -71,13 +74,15 @@ def bars(
     if rows["value"].isna().all():
         return Chart(name, None)
     grouped = "group" in rows
+    if grouped:
+        rows = rows.assign(group=[fill(printable(group), 22) for group in rows["group"]])
     colour = _colour(rows, palette)
     series = colour["scale"]["domain"]
     labels = [_label(group) for group in rows["group"].unique()] if grouped else series
     y = {
         "field": "group" if grouped else "series",
         "scale": {"domain": labels, "paddingInner": 0.3, "paddingOuter": 0.15},
-        "axis": {"title": None, "labelColor": INK, "labelLimit": 130},
+        "axis": {"title": None, "labelColor": INK, "labelLimit": 130, "labelExpr": _FIRST_LINES},
     }
     place = {"y": y}
     if grouped:
@@ -102,8 +107,9 @@ def lines(
         return Chart(name, None)
     x, y = _along(rows[along]), axis.encoding()
     colour = _colour(rows, palette)
+    shape_of = dict(zip(map(_label, palette), cycle(_SHAPES)))
     series = colour["scale"]["domain"]
-    shape = colour | {"scale": {"domain": series, "range": [*islice(cycle(_SHAPES), len(series))]}}
+    shape = colour | {"scale": {"domain": series, "range": [shape_of[name] for name in series]}}
     dashes = {"type": "line", "strokeDash": [4, 3], "strokeWidth": 1.2}
     point = {"type": "point", "filled": True, "size": 34 if rows[along].nunique() <= 16 else 22}
     layers = [
@@ -129,7 +135,7 @@ def _spec(
         where = "" if key is None else f", {row[key]}" if key == "group" else f", {key} {row[key]}"
         row["note"] = f"{row['series']}{where}: {row['note']}"
     return {
-        "title": {"text": wrap(printable(title), 50), "subtitle": wrap(printable(about), 60)},
+        "title": {"text": wrap(_label(title), 50), "subtitle": wrap(_label(about), 60)},
         "data": {"values": [{name: _plain(cell) for name, cell in row.items()} for row in values]},
         "layer": layers,
         "width": WIDTH,
@@ -184,7 +190,7 @@ def _quantity(field: str) -> Spec:
 
 def _label(text: str) -> str:
     # Vega takes a name like "constructor" for its own. It trims the space when it draws.
-    return f"{printable(text)} "
+    return f"{printable(text).translate(_NOT_XML)} "
 
 
 def _plain(cell: Any) -> Any:
