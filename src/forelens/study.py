@@ -78,6 +78,8 @@ class Study:
     trust_remote_code: bool = False
     ray: str | None = None
     """"local", or the address of a cluster."""
+    gpus_per_worker: int = 1
+    """With `ray`, for a model that is too large for one GPU."""
 
     def __post_init__(self) -> None:
         require_choice("preset", self.preset, (None, *PRESETS))
@@ -135,6 +137,7 @@ class Study:
 
     def _check_numbers(self) -> None:
         require_whole("samples", self.samples)
+        require_whole("gpus_per_worker", self.gpus_per_worker)
         require_whole("seed", self.seed, least=0)
         for name in ("limit", "max_new_tokens"):
             if getattr(self, name) is not None:

@@ -32,6 +32,7 @@ def jacobian(
     dtype: flag.Dtype = None,
     trust_remote_code: flag.TrustRemoteCode = None,
     ray: flag.Ray = None,
+    gpus_per_worker: flag.GpusPerWorker = None,
 ) -> None:
     """The mean Jacobian from each layer to the last, as in the released lenses."""
     made = fl.fit_jacobian(**given(**context.params)).provenance
@@ -52,6 +53,7 @@ def tuned(
     dtype: flag.Dtype = None,
     trust_remote_code: flag.TrustRemoteCode = None,
     ray: flag.Ray = None,
+    gpus_per_worker: flag.GpusPerWorker = None,
 ) -> None:
     """A correction for each layer, trained to give the model's next-token distribution."""
     made = fl.fit_tuned(**given(**context.params)).provenance

@@ -20,6 +20,9 @@ Ray = Annotated[
     str | None,
     Option(metavar="local|ADDRESS", help="Spread the work over this machine's GPUs or a cluster."),
 ]
+GpusPerWorker = Annotated[
+    int | None, Option(help="With --ray, for a model too large for one GPU.  [default: 1]")
+]
 Lenses = Annotated[
     list[str] | None,
     Option(

@@ -57,6 +57,7 @@ def run(
     dtype: flag.Dtype = None,
     trust_remote_code: flag.TrustRemoteCode = None,
     ray: flag.Ray = None,
+    gpus_per_worker: flag.GpusPerWorker = None,
 ) -> None:
     """Think, read, score and report. Run it again to resume."""
     from forelens.report.terminal import print_results

@@ -62,12 +62,8 @@ def joined_questions(stored: Sequence[Question], requested: Sequence[Question]) 
 
 def joined_manifest(stored: Manifest, requested: Manifest) -> Manifest:
     def fixed(manifest: Manifest) -> dict[str, Any]:
-        model = manifest.model
-        return {
-            "the model's weights' fingerprint": model.fingerprint,
-            "the tokenizer and chat template's fingerprint": model.prompt_fingerprint,
-            "dtype": model.dtype,
-        }
+        prompts = manifest.model.prompt_fingerprint
+        return manifest.model.identity | {"the tokenizer and chat template's fingerprint": prompts}
 
     remedy = f"Use {stored.model.name} as it was, or another --out."
     refuse_changes(fixed(stored), fixed(requested), remedy)

@@ -24,6 +24,11 @@ class ModelRecord:
     reasoning: str
     """"native" or "prompted"."""
 
+    @property
+    def identity(self) -> dict[str, str]:
+        """What must not differ between the parts of one result, under its name in a refusal."""
+        return {"the model's weights' fingerprint": self.fingerprint, "dtype": self.dtype}
+
 
 @dataclass(frozen=True)
 class LensRecord:
