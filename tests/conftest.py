@@ -35,3 +35,10 @@ def model_folder(tmp_path_factory):
     from tests.support.tiny_models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-qwen3")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from forelens import load_model
+
+    return load_model(dtype="float32")

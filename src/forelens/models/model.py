@@ -113,7 +113,8 @@ class Model:
 
     @torch.no_grad()
     def _check_readable(self) -> None:
-        ids, outputs = self.probe_ids(8), {}
+        ids = self.probe_ids(8)
+        outputs: dict[int, Tensor] = {}
         with self.anatomy.hooked(range(self.blocks), outputs.__setitem__):
             own = self.anatomy.network(input_ids=self.padded([ids]), use_cache=False).logits[0]
         shapes = [states.shape for states in outputs.values()]

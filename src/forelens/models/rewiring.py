@@ -1,5 +1,7 @@
 """Swap the modules of a private copy for quicker ones that compute the same thing."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,9 +16,9 @@ _PLAIN_RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2
 class FusedNorm(nn.Module):
     """One kernel in place of eight."""
 
-    def __init__(self, weight: Tensor, epsilon: float) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self.weight, self.epsilon = weight, epsilon
+        self.weight, self.epsilon = original.weight, original.variance_epsilon
 
     def forward(self, states: Tensor) -> Tensor:
         return functional.rms_norm(states, self.weight.shape, self.weight, self.epsilon)
@@ -33,5 +35,4 @@ def rewire_for_inference(anatomy: Anatomy) -> None:
             if type(child) is nn.Linear and room_to_pack and suits_onednn(child.weight):
                 setattr(parent, name, PackedLinear(child))
             elif type(child).__name__ in _PLAIN_RMS_NORMS:
-                parts = vars(child) | dict(child.named_parameters())
-                setattr(parent, name, FusedNorm(parts["weight"], parts["variance_epsilon"]))
+                setattr(parent, name, FusedNorm(child))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
@@ -51,7 +51,7 @@ class PagedStep:
 
 
 def paged_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,  # [row, head, 1, head width]
     key: Tensor,
     value: Tensor,
@@ -65,9 +65,9 @@ def paged_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     step = paged_steps[query.device]
-    rows, heads, _, width = query.shape  # type: ignore[assignment]
+    rows, heads, _, width = query.shape
     pages, group = len(step.owners), heads // key.shape[1]
-    keys, values = step.pools[module.layer_idx][:, :pages]  # type: ignore[index]
+    keys, values = step.pools[module.layer_idx][:, :pages]
     page, offset = step.written
     keys[page, :, offset], values[page, :, offset] = key[:, :, 0], value[:, :, 0]
 

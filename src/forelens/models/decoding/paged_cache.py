@@ -82,7 +82,9 @@ class PagedCache:
     def _forward(self, fed: Tensor, table: Tensor, cells: Tensor) -> Tensor:
         model, heads = self._model, self._model.anatomy.config.num_attention_heads
         steps = {
-            device: PagedStep(self._pools, *(t.to(device) for t in (fed[1], table, cells)), heads)
+            device: PagedStep(
+                self._pools, fed[1].to(device), table.to(device), cells.to(device), heads
+            )
             for device in self._devices
         }
         ids, positions = fed.to(model.device)[:, :, None]

@@ -1,0 +1,205 @@
+import copy
+import random
+
+import pytest
+import torch
+
+from forelens.errors import ModelError
+from forelens.models.decoding import Job, choosing, decode, decode_all, paged_attention, paged_cache
+from forelens.models.decoding.choosing import CachePlan, cache_plan
+from forelens.models.edits import Edit
+from forelens.models.loading import load_model
+from forelens.study import Sampling
+from tests.support import references
+from tests.support.tiny_models import tiny_model, tiny_network, tiny_tokenizer
+
+GREEDY, SAMPLED = Sampling(0), Sampling(0.9, 0.95, 20)
+
+
+def mixed_jobs(count=12, longest=70, **fields):
+    draw = random.Random(0)
+    opening = draw.choices(range(700), k=5)
+    return [
+        Job(
+            opening + draw.choices(range(700), k=draw.randint(1, 40)),
+            draw.randint(1, longest),
+            seed,
+            **fields,
+        )
+        for seed in range(count)
+    ]
+
+
+def written(model, jobs, sampling=SAMPLED, **options):
+    return [[b.output_ids for b in job] for job in decode_all(model, jobs, sampling, **options)]
+
+
+def with_plain_cache(model):
+    choosing._plans[model] = CachePlan(None)
+    return model
+
+
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "gemma2", "gpt2"])
+def test_greedy_text_equals_generate(architecture, paged, device):
+    model, jobs = tiny_model(architecture, device), mixed_jobs(5, 45)
+    model = model if paged else with_plain_cache(model)
+    ours = written(model, jobs, GREEDY, rows=3)
+    assert (cache_plan(model).layout is not None) == paged
+    assert ours == [
+        [references.greedy(model.network, j.prompt_ids, j.max_new_tokens)] for j in jobs
+    ]
+
+
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
+def test_stepped_log_probs_equal_one_full_pass(dtype, gap, paged, device):
+    tokenizer = tiny_tokenizer()
+    model = load_model(tiny_network("gemma2", tokenizer).to(device, dtype), tokenizer)
+    model = model if paged else with_plain_cache(model)
+    jobs = [Job(model.probe_ids(length), score_from=first) for length, first in [(70, 1), (40, 9)]]
+    for job, (branch,) in zip(jobs, decode_all(model, jobs, GREEDY), strict=True):
+        plain = references.log_probs(model.network, job.prompt_ids)[job.score_from - 1 :]
+        torch.testing.assert_close(torch.tensor(branch.log_probs), plain, atol=gap, rtol=0)
+    assert (cache_plan(model).layout is not None) == paged
+
+
+def test_samples_do_not_depend_on_batch_or_order(device):
+    model, jobs = tiny_model(device=device), mixed_jobs()
+    alone = written(model, jobs, rows=1)
+    assert written(model, jobs, rows=4) == alone
+    assert written(model, jobs[::-1])[::-1] == alone
+    assert (
+        written(model, [Job(jobs[0].prompt_ids, 30, seed) for seed in (1, 2)])[0]
+        != written(model, [Job(jobs[0].prompt_ids, 30, 2)])[0]
+    )
+
+
+def test_finished_rows_are_refilled_while_a_long_one_runs():
+    jobs = [Job([1, 2], 60), *[Job([3, 4], 5)] * 12]
+    steps = list(decode(tiny_model(), jobs, GREEDY, stop_ids=set(), rows=2))
+    assert len(steps) == 60
+
+
+def test_a_stop_token_ends_a_row_and_is_kept():
+    model = tiny_model()
+    ((free,),) = written(model, [Job([1, 2], 20)], stop_ids=set())
+    ((branch,),) = decode_all(model, [Job([1, 2], 20)], SAMPLED, stop_ids={free[6], 1})
+    assert (branch.output_ids, branch.ending) == (free[: free.index(free[6]) + 1], "stop")
+
+
+def test_the_context_ends_a_row():
+    model = tiny_model("gpt2", max_position_embeddings=48)
+    ((branch,),) = decode_all(model, [Job([5] * 40, 100)], GREEDY, stop_ids=set())
+    assert (len(branch.output_ids), branch.ending) == (8, "length")
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_eviction_from_a_small_cache_changes_nothing(edited, monkeypatch, device):
+    model = tiny_model(device=device)
+    edits = (None, Edit.add({1: torch.ones(32)}, range(4, 90))) if edited else (None,)
+    jobs = mixed_jobs(8, 200, edits=edits)
+    roomy = written(model, jobs, stop_ids=set())
+    refusals, can_step = [], paged_cache.PagedCache.can_step
+
+    def watched(*arguments):
+        refusals.append(not can_step(*arguments))
+        return not refusals[-1]
+
+    monkeypatch.setattr(paged_cache, "HEADROOM", 0)
+    monkeypatch.setattr(paged_cache.PagedCache, "can_step", watched)
+    monkeypatch.setattr(CachePlan, "affordable_tokens", lambda *_: 260)
+    assert written(model, jobs, stop_ids=set()) == roomy
+    assert any(refusals)
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_goes_on(monkeypatch):
+    model, jobs = tiny_model(), mixed_jobs()
+    expected, step, failures = written(model, jobs), paged_cache.PagedCache.step, []
+
+    def cramped(cache, slots, tokens, positions, hooks):
+        if len(slots) > 3 and max(positions) > 45:
+            failures.append(len(slots))
+            raise torch.OutOfMemoryError
+        return step(cache, slots, tokens, positions, hooks)
+
+    monkeypatch.setattr(paged_cache.PagedCache, "step", cramped)
+    assert written(model, jobs) == expected
+    assert len(failures) == 2
+
+
+def test_no_memory_at_all_is_explained(monkeypatch):
+    model = tiny_model()
+    written(model, mixed_jobs(1))
+    monkeypatch.setattr(paged_cache.PagedCache, "step", lambda *_: torch.empty(2**60, dtype=bool))
+    with pytest.raises(ModelError, match="Memory ran out"):
+        written(model, mixed_jobs())
+
+
+def test_the_padding_that_graphs_need_changes_nothing(monkeypatch):
+    model = tiny_model("gemma2")
+    jobs = mixed_jobs(edits=(None, Edit.add({1: torch.ones(32)}, range(4, 30))))
+    expected, build, shapes = written(model, jobs), CachePlan.build, set()
+
+    def replay(step, inputs, variant):
+        shapes.add((variant, *(tensor.shape for tensor in inputs)))
+        step(*inputs)  # A graph's first step runs twice.
+        return step(*inputs)
+
+    def padded(*arguments):
+        cache = build(*arguments)
+        cache.replayer = replay
+        return cache
+
+    monkeypatch.setattr(CachePlan, "build", padded)
+    assert written(model, jobs) == expected
+    assert 0 < len(shapes) <= 4
+
+
+@pytest.mark.gpu
+def test_graphs_are_captured_and_trusted(monkeypatch):
+    model, build, caches = tiny_model(device="cuda"), CachePlan.build, []
+    monkeypatch.setattr(CachePlan, "build", lambda *a: caches.append(build(*a)) or caches[-1])
+    written(model, mixed_jobs(edits=(None, Edit.add({1: torch.ones(32)}, range(4, 30)))))
+    assert caches[0].replayer.trusted
+    assert len(caches[0].replayer._captured) >= 2
+
+
+def test_a_fast_step_that_is_wrong_is_not_used(monkeypatch, capsys):
+    monkeypatch.setattr(paged_attention.PagedStep, "mask", lambda *_: torch.zeros(1))
+    model, jobs = tiny_model(), mixed_jobs(2)
+    ours = written(model, jobs, GREEDY)
+    assert ours == [
+        [references.greedy(model.network, j.prompt_ids, j.max_new_tokens)] for j in jobs
+    ]
+    assert "transformers' own cache" in capsys.readouterr().err
+
+
+def test_the_users_model_comes_back_unchanged(device):
+    import forelens as fl
+
+    tokenizer = tiny_tokenizer()
+    network = tiny_network("qwen3", tokenizer).to(device).train()
+
+    def condition():
+        modules = [
+            (n, type(m), m.training, len(m._forward_hooks)) for n, m in network.named_modules()
+        ]
+        flags = [(weight.requires_grad, weight.grad) for weight in network.parameters()]
+        return modules, flags, network.config.to_dict(), network.config._attn_implementation
+
+    before, weights = condition(), copy.deepcopy(network.state_dict())
+    lens = fl.fit_jacobian(network, ["many words " * 12], tokenizer=tokenizer)
+    traces = fl.generate(network, ["Why?"], tokenizer=tokenizer, max_new_tokens=60)
+    assert len(fl.read(network, traces, [lens], tokenizer=tokenizer))
+    assert condition() == before
+    torch.testing.assert_close(network.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.real_model
+def test_smollm2_writes_what_generate_writes(smollm2):
+    from forelens.questions import load_questions, take_evenly
+
+    prompts = [smollm2.chat.prompt_ids(q) for q in take_evenly(load_questions().questions, 3)]
+    ours = written(smollm2, [Job(prompt, 32) for prompt in prompts], GREEDY)
+    assert ours == [[references.greedy(smollm2.network, prompt, 32)] for prompt in prompts]
