@@ -26,6 +26,8 @@ class Head:
     def __init__(self, anatomy: Anatomy, tokens: int) -> None:
         """Rows of the head past the tokenizer's `tokens` are padding, and are never ranked."""
         self.weight = anatomy.head.weight[:tokens]
+        # A GPU multiplies far faster by a round number of rows, so products keep the padding.
+        self._padded_weight = anatomy.head.weight
         bias = anatomy.head.bias
         self.bias = None if bias is None else bias[:tokens].float()
         self.device = self.weight.device
@@ -49,7 +51,7 @@ class Head:
         normed = normed.to(self.device)
         if not (normed.is_cuda and normed.dtype == self.weight.dtype):
             return self.finish(self._project(normed.float()))
-        scores = product_in_float32(normed, self.weight.T)
+        scores = product_in_float32(normed, self._padded_weight.T)[:, : self.tokens]
         return self.finish(scores if self.bias is None else scores + self.bias)
 
     def finish(self, scores: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ class Head:
         quick = self.weight.is_cuda or (self.weight.is_cpu and cpu_has_bfloat16())
         if not quick or self.tokens <= SHORT_LIST or self.bias is not None:
             return None
-        return packed(self.weight.bfloat16())
+        return packed(self._padded_weight.bfloat16())
 
     def _project(self, normed: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32:
@@ -103,7 +105,8 @@ class Head:
     def _top(self, normed: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if self._screen_weight is None or k >= SHORT_LIST:
             return ranked(*largest(self._project(normed), k + SHORT_LIST), k)
-        rough, ids = largest(linear(normed.bfloat16(), self._screen_weight), SHORT_LIST)
+        screened = linear(normed.bfloat16(), self._screen_weight)[:, : self.tokens]
+        rough, ids = largest(screened, SHORT_LIST)
         exact = torch.bmm(self.weight[ids].float(), normed[:, :, None]).squeeze(-1)
         scores, ids = ranked(exact, ids, k)
         error = (exact - rough).abs().amax(-1)

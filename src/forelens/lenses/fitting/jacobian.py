@@ -51,7 +51,7 @@ class JacobianEstimator:
             rows = fitting_count(model.device, bytes_each, most=model.width, share=0.65)
         passes = -(-model.width // rows)
         jacobians = shrinking(in_chunks, -(-model.width // passes))
-        require_finite(jacobians)
+        require_finite(jacobians.sum(-1))
         return jacobians
 
     @cached_property

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 CONVERGENCE_WINDOW = 10
@@ -27,11 +28,11 @@ class RunningMean:
     def add(self, jacobians: Tensor) -> None:
         changes = []
         for layer, jacobian in enumerate(jacobians):
-            before = self.totals.get(layer, 0 * jacobian)
+            total = self.totals[layer] if self.count else torch.zeros_like(jacobian)
             # J_n − J_(n−1) = (jacobian − J_(n−1)) / n, and J_n = total / n.
-            step = (jacobian - before / max(self.count, 1)).norm()
-            self.totals[layer] = before + jacobian
-            changes.append(float(step / self.totals[layer].norm().clamp(min=1e-30)))
+            step = jacobian.sub(total, alpha=1 / max(self.count, 1)).norm()
+            self.totals[layer] = total.add_(jacobian)
+            changes.append(float(step / total.norm().clamp(min=1e-30)))
         self.changes.append(sum(changes) / len(changes))
 
     def means(self) -> dict[int, Tensor]:

@@ -83,9 +83,9 @@ def paged_attention(
 
     weights = weights.view(-1, PAGE).index_select(0, step.into_pages).to(values.dtype)
     by_page = product_in_float32(weights.view(-1, group, PAGE), values.flatten(0, 1))
-    by_page = by_page.view(pages, -1)
-    by_page[0] = 0
-    by_row = functional.embedding(step.table, by_page).sum(1)
+    by_row = functional.embedding_bag(
+        step.table, by_page.view(pages, -1), mode="sum", padding_idx=0
+    )
     return by_row.to(query.dtype).view(rows, 1, heads, -1), None
 
 

@@ -65,8 +65,8 @@ class PagedCache:
         rows, columns, pages = len(held), max(map(len, held)), self._table.used
         replayer = None if hooks is Hooks.LIVE else self.replayer
         if replayer is not None:  # Few shapes mean few graphs.
-            rows, columns = padded_rows(rows), _round_up(max(columns, 32), 1)
-            pages = min(_round_up(max(pages, 128), 4), self._pages)
+            rows, columns = padded_rows(rows), _round_up(max(columns, 8), 2)
+            pages = min(_round_up(max(pages, 256), 4), self._pages)
         self._clear_up_to(pages)
         fed = np.zeros((2, rows), np.int64)
         fed[:, : len(held)] = tokens, positions
@@ -131,7 +131,8 @@ class PagedCache:
 
 
 def padded_rows(rows: int) -> int:
-    return _round_up(max(rows, 32), 2)
+    """A small batch costs the reading of the weights whatever its size, so is padded coarsely."""
+    return _round_up(max(rows, 32), 4 if rows > 128 else 1)
 
 
 def _round_up(size: int, steps_per_doubling: int) -> int:
