@@ -25,6 +25,8 @@ _TABLES = (*_SPREADSHEETS, "by_question")
 def write_scorecard(folder: RunFolder, scorecard: Scorecard) -> None:
     effects = {name: findings.effects for name, findings in scorecard.experiments.items()}
     tables = {name: getattr(scorecard, name) for name in _TABLES} | effects
+    # The summary is written last. Without it, tables that are half old and half new aren't read.
+    (folder.path / "summary.json").unlink(missing_ok=True)
     for name, table in tables.items():
         with replacing(_parquet(folder, name)) as partial:
             table.to_parquet(partial, compression="zstd")
