@@ -3,13 +3,15 @@
 Commands import what they need when they run, so that `--help` is quick.
 """
 
+import errno
+import signal
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import forelens
-from forelens.cli import fit, inspect, study
+from forelens.cli import experiments, fit, inspect, study
 from forelens.errors import ForelensError
 from forelens.escaping import printable
 
@@ -20,7 +22,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (study.run, study.report, inspect.peek, inspect.questions):
+for command in (
+    study.run,
+    experiments.steer,
+    experiments.thinking,
+    study.report,
+    inspect.peek,
+    inspect.questions,
+):
     app.command()(command)
 app.add_typer(fit.app, name="fit")
 
@@ -41,8 +50,30 @@ def _root(
 
 
 def main() -> None:
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    # A machine that is being taken away sends SIGTERM, and finished work is written as on Ctrl-C.
+    before = {each: signal.signal(each, interrupt) for each in (signal.SIGINT, signal.SIGTERM)}
     try:
         app(prog_name="forelens")
-    except ForelensError as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        sys.exit(1)
+    except BaseException as error:
+        # On its way here, an interruption may have been turned into any other error.
+        if received:
+            _exit("Stopped. Run the same command again to resume.", 128 + received[0])
+        if isinstance(error, ForelensError):
+            _exit(f"Error: {error}")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _exit(f"Error: {error.strerror}. Make room, then run the same command again.")
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _exit(message: str, status: int = 1) -> NoReturn:
+    typer.echo(printable(message), err=True)
+    sys.exit(status)

@@ -5,30 +5,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 from forelens.errors import LensError, RunError
-from forelens.lenses.loading import FORMAT_VERSION, load_lens, read_torch_file
+from forelens.lenses.loading import (
+    FORMAT_VERSION,
+    TUNED_CONFIG,
+    TUNED_PARAMETERS,
+    load_lens,
+    read_torch_file,
+)
 from forelens.lenses.saving import write_torch_file
 from forelens.runs.continuing import refuse_changes
-from forelens.runs.files import exclusively
+from forelens.runs.files import exclusively, set_aside
 
 SAVE_SECONDS = 20
-# Writing a large checkpoint may take at most this share of the time.
-SAVE_SHARE = 0.05
+# A large checkpoint is written less often: for this share of the time, within the longest wait.
+SAVE_SHARE, LONGEST_WAIT_SECONDS = 0.05, 50
+
+_ZIP_START = b"PK\3\4"
 
 
 class Checkpoint:
     """With no path, it keeps nothing."""
 
-    def __init__(self, out: Path | None) -> None:
-        self.path = out and out.with_name(f"{out.name}.checkpoint.pt")
-        self.stored: dict[str, Any] = {}
-        if self.path and self.path.exists():
-            self.stored = read_torch_file(self.path)
-            if not (isinstance(self.stored, dict) and "settings" in self.stored):
-                raise _foreign(self.path)
-            if self.stored["provenance"]["format_version"] > FORMAT_VERSION:
-                raise RunError(f"{self.path} is from a newer forelens. Upgrade to go on with it.")
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.stored = _read(path) if path and path.exists() else {}
         self._settings: dict[str, Any] = {}
         self._due = time.monotonic() + SAVE_SECONDS
 
@@ -47,7 +50,9 @@ class Checkpoint:
                 self.path, contents | {"settings": self._settings, "provenance": provenance}
             )
             took = time.monotonic() - started
-            self._due = time.monotonic() + min(50, max(SAVE_SECONDS, took / SAVE_SHARE))
+            self._due = time.monotonic() + min(
+                LONGEST_WAIT_SECONDS, max(SAVE_SECONDS, took / SAVE_SHARE)
+            )
 
 
 @contextmanager
@@ -56,22 +61,54 @@ def checkpoint_for(out: Path | None) -> Iterator[Checkpoint]:
     if out is None:
         yield Checkpoint(None)
         return
+    path = out.with_name(f"{out.name}.checkpoint.pt")
+    config = [out.with_name(TUNED_CONFIG)] if out.name == TUNED_PARAMETERS else []
     with exclusively(out.with_name(f".{out.name}.lock"), out):
-        checkpoint = Checkpoint(out)
-        if out.exists():
-            if not checkpoint.stored:
-                raise _foreign(out)
-            try:
-                ours = "forelens" in load_lens(out).provenance
-            except LensError:
-                ours = False
-            if not ours:
-                raise _foreign(out)
+        if _is_torn(path):
+            set_aside(path)
+        checkpoint = Checkpoint(path)
+        for file in (out, *config):
+            if file.exists() and not checkpoint.stored:
+                raise _foreign(file)
+        if out.exists() and not _is_our_lens(out):
+            raise _foreign(out)
         yield checkpoint
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        stored = read_torch_file(path)
+        if stored["provenance"]["format_version"] > FORMAT_VERSION:
+            raise RunError(f"{path} is from a newer forelens. Upgrade forelens to go on with it.")
+        if "settings" in stored:
+            return stored
+    except (LensError, LookupError, TypeError):
+        pass
+    raise _foreign(path)
+
+
+def _is_torn(path: Path) -> bool:
+    """torch writes a zip archive, whose checksums it doesn't check when it reads."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        if not _ZIP_START.startswith(file.read(len(_ZIP_START))):
+            return False
+        try:
+            return ZipFile(file).testzip() is not None
+        except BadZipFile:
+            return True
+
+
+def _is_our_lens(path: Path) -> bool:
+    try:
+        return "forelens" in load_lens(path).provenance
+    except LensError:
+        return False
 
 
 def _foreign(path: Path) -> RunError:
     return RunError(
         f"{path} exists, and is not part of a fit that can go on, so it was left alone. "
-        "Choose another --out."
+        "Choose another --out, or remove it."
     )

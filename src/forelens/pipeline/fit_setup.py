@@ -54,9 +54,7 @@ class Fit:
             )
 
     @contextmanager
-    def started(
-        self, kind: str, **fixed: str
-    ) -> Iterator[tuple[Pool[Worker], Checkpoint, ModelRecord]]:
+    def started(self, kind: str) -> Iterator[tuple[Pool[Worker], Checkpoint, ModelRecord]]:
         if self._skipped:
             notify(f"Skipped {self._skipped} prompts of fewer than {SHORTEST_PROMPT} tokens.")
         with (
@@ -64,8 +62,7 @@ class Fit:
             start_workers(self._study, self._model, self._chat) as pool,
         ):
             model, _ = describe(pool)
-            identity = {"the model's weights' fingerprint": model.fingerprint, "dtype": model.dtype}
-            checkpoint.require({"the kind of lens": kind} | identity | fixed)
+            checkpoint.require({"the kind of lens": kind} | model.identity)
             yield pool, checkpoint, model
 
     def provenance(self, model: ModelRecord) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def fit_jacobian(
 
     `corpus` is a file, a list of prompts, or by default WikiText. With `out`, the lens is saved
     there and the fit resumes, or extends to more prompts. `settings` are `Study`'s `device`,
-    `dtype`, `revision`, `trust_remote_code` and `ray`.
+    `dtype`, `revision`, `trust_remote_code`, `ray` and `gpus_per_worker`.
     """
     require_whole("prompts", prompts)
     fit = Fit(model, tokenizer, corpus, out, settings)
@@ -79,7 +79,8 @@ def fit_tuned(
     """Train a tuned lens on at most `tokens` tokens, and `prompts` pieces, of `corpus`.
 
     The last few pieces are held out, and the provenance gives each layer's KL on them beside the
-    logit lens's. The other arguments are as for `fit_jacobian`.
+    logit lens's. More of the same corpus trains every layer again. The other arguments are as for
+    `fit_jacobian`.
     """
     require_whole("tokens", tokens, least=2 * SHORTEST_PROMPT)
     if prompts is not None:
@@ -90,8 +91,11 @@ def fit_tuned(
     if len(texts) < 2:
         raise InputError("A tuned lens needs two prompts, as one is held out. Use a longer corpus.")
     kept = len(texts) - max(1, round(HELD_OUT_SHARE * len(texts)))
-    with fit.started(TunedLens.kind, corpus=digest(texts)) as (pool, checkpoint, record):
-        done = {row[0]: Translator(*row) for row in checkpoint.stored.get("translators", [])}
+    with fit.started(TunedLens.kind) as (pool, checkpoint, record):
+        trained_on, digests = checkpoint.stored.get("prompts", []), list(map(digest, texts))
+        _check_prompts(trained_on, digests)
+        stored = checkpoint.stored["translators"] if trained_on == digests else []
+        done = {row[0]: Translator(*row) for row in stored}
         layers, provenance = range(record.blocks - 1), fit.provenance(record)
         missing = [layer for layer in layers if layer not in done]
         shards = [missing[first :: pool.size] for first in range(min(pool.size, len(missing)))]
@@ -99,7 +103,7 @@ def fit_tuned(
             for found in pool.map(partial(_translators, texts[:kept], texts[kept:]), shards):
                 advance(found.layer not in done, f"KL {found.logit_kl:.2f} → {found.tuned_kl:.2f}")
                 done[found.layer] = found
-                contents = {"translators": [list(each) for each in done.values()]}
+                contents = {"translators": list(map(list, done.values())), "prompts": digests}
                 checkpoint.save(contents, provenance, now=len(done) == len(layers))
         provenance |= {
             "n_prompts": kept,

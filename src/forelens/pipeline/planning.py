@@ -1,6 +1,7 @@
 """Work out what a run has to do, and refuse what it can't, before any weights are loaded."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from forelens.errors import LensError, RunError
@@ -38,7 +39,7 @@ def plan_run(folder: RunFolder, study: Study, chat: Chat, lenses: Sequence[Lens]
     earlier = _earlier_run(folder)
     if earlier is not None:
         study, asked = joined_study(earlier.study, study), len(questions)
-        questions = joined_questions(folder.read_questions(), questions)
+        questions = joined_questions(_stored_questions(folder, study, chat, questions), questions)
         if len(questions) > asked:
             notify(f"{folder.path} holds {len(questions) - asked} more questions, which are kept.")
         imported = _not_stored(folder, imported)
@@ -97,12 +98,33 @@ def _earlier_run(folder: RunFolder) -> Manifest | None:
     """What the folder has results for. Settings and lenses that gave none yet bind nobody."""
     if not folder.started:
         return None
-    for shards in (folder.traces, folder.readings):
+    for shards in folder.all_shards():
         shards.set_aside_torn()
-    if not (folder.traces.files() or folder.readings.files()):
+    if not any(shards.files() for shards in folder.all_shards()):
         return None
     manifest, read = folder.read_manifest(), stored_keys(folder.readings, ["lens"])
     return replace(manifest, lenses=[lens for lens in manifest.lenses if (lens.name,) in read])
+
+
+def _stored_questions(
+    folder: RunFolder, study: Study, chat: Chat, requested: list[Question]
+) -> list[Question]:
+    """If their file is lost, `requested` stands in for it, where the stored prompts agree."""
+    with suppress(RunError):
+        return folder.read_questions()
+    by_id = {question.id: question for question in requested}
+    for trace in folder.read_traces():
+        question = by_id.get(trace.question_id)
+        # An imported trace has a prompt of its own, and is compared with its source instead.
+        if question is None or not (
+            study.traces or tuple(chat.prompt_ids(question)) == trace.prompt_ids
+        ):
+            raise RunError(
+                f"The questions in {folder.path} are missing or damaged, and its question "
+                f"{trace.question_id} is not among those asked now. Ask all of the run's "
+                "questions, as they were, or use another --out."
+            )
+    return requested
 
 
 def _not_stored(folder: RunFolder, imported: Sequence[Trace]) -> list[Trace]:

@@ -21,7 +21,7 @@ from forelens.runs import tables
 from forelens.runs.continuing import joined_manifest
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
-from forelens.runs.missing import ReadingShard, missing_readings
+from forelens.runs.missing import ReadingShard, drop_orphans, missing_readings
 from forelens.runs.pools import Pool
 from forelens.runs.positions import read_positions
 from forelens.study import Study
@@ -57,6 +57,7 @@ def run(
             folder.write_manifest(manifest)
             folder.write_questions(plan.questions)
             folder.write_vocabulary(chat.vocabulary)
+            drop_orphans(folder)
             _store_traces(folder, pool, plan)
             _store_readings(folder, pool, manifest)
         return score_and_report(folder, manifest.study)

@@ -227,7 +227,7 @@ class DriverFolder:
             for name, (size, _) in self.listing.items():
                 with Path(copy, name).open("wb") as file:
                     for start in range(0, size, CHUNK_BYTES):
-                        file.write(ray.get(read.remote(self.path / name, start)))
+                        file.write(ray.get(read.remote(self.path / name, start, CHUNK_BYTES)))
             yield Path(copy)
 
 
@@ -237,10 +237,10 @@ def _listing(folder: Path) -> dict[str, tuple[int, int]]:
     return {name: (status.st_size, int(status.st_mtime)) for name, status in files.items()}
 
 
-def _read_chunk(path: Path, start: int) -> bytes:
+def _read_chunk(path: Path, start: int, size: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
-        return file.read(CHUNK_BYTES)
+        return file.read(size)
 
 
 @contextmanager

@@ -2,14 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from forelens.errors import RunError
+from forelens.progress import notify
+
+DAMAGED_PARQUET = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 @contextmanager
@@ -27,10 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise RunError(
-            f"Can't write {path}: {error.strerror or error}. Finished work is kept: make room "
-            "or mend the path, then run the same command again."
-        ) from error
+        raise _unwritable(path, error) from error
 
 
 @contextmanager
@@ -45,11 +47,30 @@ def exclusively(lock_file: Path, guarded: Path) -> Iterator[None]:
             f"Another forelens process is writing {guarded}. Wait for it, or use another --out."
         ) from error
     except OSError as error:
-        raise RunError(f"Can't write {guarded}: {error.strerror}. Use another --out.") from error
+        raise _unwritable(guarded, error) from error
     try:
         yield
     finally:
         lock.release()
+
+
+def set_aside(file: Path) -> None:
+    """Hide a damaged file, so that what it held counts as missing."""
+    try:
+        file.replace(file.with_name(f".{file.name}.torn"))
+    except OSError as error:
+        raise _unwritable(file, error) from error
+    notify(f"{file} is damaged; its work will be done again.")
+
+
+def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        return file.read(columns)
+
+
+def write_parquet(path: Path, table: pa.Table) -> None:
+    with replacing(path) as partial:
+        pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -59,3 +80,11 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def _unwritable(path: Path, error: OSError) -> RunError:
+    reason = os.strerror(error.errno) if error.errno else error
+    return RunError(
+        f"Can't write {path}: {reason}. Finished work is kept: make room or mend the path, then "
+        "run the same command again."
+    )

@@ -6,12 +6,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from forelens.errors import RunError
 from forelens.records import Question, Trace
 from forelens.runs import tables
-from forelens.runs.files import exclusively, replacing, write_json
+from forelens.runs.files import (
+    DAMAGED_PARQUET,
+    exclusively,
+    read_parquet,
+    write_json,
+    write_parquet,
+)
 from forelens.runs.manifest import FORMAT, Manifest
 from forelens.runs.shards import Shards
 from forelens.runs.vocabulary import Vocabulary
@@ -28,6 +33,9 @@ class RunFolder:
 
     def trials(self, experiment: str) -> Shards:
         return Shards(self.path / "trials" / experiment)
+
+    def all_shards(self) -> list[Shards]:
+        return [self.traces, self.readings, *map(Shards, sorted(self.path.glob("trials/*/")))]
 
     @property
     def started(self) -> bool:
@@ -96,13 +104,11 @@ class RunFolder:
     def _read_table(self, name: str) -> pa.Table:
         file = self.path / f"{name}.parquet"
         try:
-            with pq.ParquetFile(file) as stored:
-                return stored.read()
-        except (pa.ArrowException, OSError) as error:
+            return read_parquet(file)
+        except DAMAGED_PARQUET as error:
             raise RunError(
                 f"{file} is missing or damaged. Run the command that made the folder again."
             ) from error
 
     def _write_table(self, name: str, table: pa.Table) -> None:
-        with replacing(self.path / f"{name}.parquet") as partial:
-            pq.write_table(table, partial, compression="zstd")
+        write_parquet(self.path / f"{name}.parquet", table)

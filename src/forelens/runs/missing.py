@@ -9,7 +9,7 @@ import pyarrow as pa
 from forelens.records import Trace, TraceKey
 from forelens.runs.folder import RunFolder
 from forelens.runs.positions import eligible_positions
-from forelens.runs.shards import Shards
+from forelens.runs.shards import TRACE_KEY, Shards
 from forelens.runs.tables import to_records
 
 SHARD_TOKENS = 16384
@@ -30,7 +30,13 @@ def stored_keys(shards: Shards, columns: Sequence[str]) -> set[tuple]:
 
 
 def stored_traces(folder: RunFolder) -> set[TraceKey]:
-    return stored_keys(folder.traces, ["question_id", "sample"])
+    return stored_keys(folder.traces, TRACE_KEY)
+
+
+def drop_orphans(folder: RunFolder) -> None:
+    """Forget the readings of traces that were lost, which may come out otherwise when redone."""
+    if orphans := stored_keys(folder.readings, TRACE_KEY) - stored_traces(folder):
+        folder.readings.drop(orphans)
 
 
 def missing_readings(
@@ -41,7 +47,7 @@ def missing_readings(
     Shards are cut from all the traces in a fixed order, so a resumed run batches them as an
     unbroken one does, and rounds alike.
     """
-    done = stored_keys(folder.readings, ["question_id", "sample", "lens"])
+    done = stored_keys(folder.readings, [*TRACE_KEY, "lens"])
     for traces in _runs_of_tokens(folder.traces.read()):
         lacking = defaultdict(list)
         for trace in traces:

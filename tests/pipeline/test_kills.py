@@ -1,0 +1,116 @@
+"""A command that is killed at any moment goes on to the results of an unbroken one."""
+
+import random
+import signal
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from forelens import load_lens
+from forelens.runs.folder import RunFolder
+from tests.support.faults import (
+    assert_same_run,
+    counting_calls,
+    in_small_steps,
+    stopped,
+    stored_rows,
+    succeed,
+    tiny_fit,
+    tiny_study,
+    write_corpus,
+)
+
+THINKING, READING, WRITING = "models/decoding/", "lenses/reading.py", "runs/files.py"
+PLACES = (THINKING, READING, WRITING, "scoring/", "report/")
+STEP = "models/decoding/loop.py:step"
+
+
+class Unbroken(NamedTuple):
+    path: object
+    calls: dict
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_steps():
+    with in_small_steps():
+        yield
+
+
+def unbroken(arguments, out, places):
+    succeed(*arguments(out.with_name(f"warm-up-{out.name}")))  # Imports make calls too.
+    with counting_calls(places) as calls:
+        succeed(*arguments(out))
+    return Unbroken(out, calls)
+
+
+def moments(calls, places, count):
+    """Seeded calls, an equal number in each place."""
+    draw = random.Random(0)
+    return [(place, draw.randint(1, calls[place])) for place in places * (count // len(places))]
+
+
+@pytest.fixture(scope="module")
+def study(model_folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken") / "run"
+    return unbroken(lambda out: tiny_study(model_folder, out), out, (*PLACES, STEP))
+
+
+def test_a_run_survives_twenty_kills(model_folder, study, tmp_path):
+    whole, partly_done = RunFolder(study.path), set()
+    for number, (place, call) in enumerate(moments(study.calls, PLACES, 20)):
+        folder = RunFolder(tmp_path / f"run-{number}")
+        arguments = tiny_study(model_folder, folder.path)
+        outcome = stopped(arguments, signal.SIGKILL, place, call, tmp_path / "log")
+        assert outcome.status == -signal.SIGKILL, (place, call, outcome.err)
+        for part in ("traces", "readings"):
+            if 0 < stored_rows(getattr(folder, part)) < stored_rows(getattr(whole, part)):
+                partly_done.add(part)
+        kept = {file: file.stat().st_ino for each in folder.all_shards() for file in each.files()}
+
+        succeed(*arguments)
+        assert_same_run(folder.path, study.path)
+        assert kept == {file: file.stat().st_ino for file in kept}
+    assert partly_done == {"traces", "readings"}
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_writes_what_it_finished(model_folder, study, tmp_path, sent):
+    folder = RunFolder(tmp_path / "run")
+    arguments = tiny_study(model_folder, folder.path)
+    never = {"forelens.runs.shards.FLUSH_SECONDS": float("inf")}
+    outcome = stopped(arguments, sent, STEP, study.calls[STEP] // 2, tmp_path / "log", never)
+    assert outcome.status == 128 + sent
+    assert outcome.err.endswith("Stopped. Run the same command again to resume.\n")
+    assert "Traceback" not in outcome.err
+    assert 0 < stored_rows(folder.traces) < 8
+
+    succeed(*arguments)
+    assert_same_run(folder.path, study.path)
+
+
+@pytest.mark.parametrize("kind", ["jacobian", "tuned"])
+def test_a_fit_survives_kills(model_folder, tmp_path, kind):
+    corpus, places = write_corpus(tmp_path / "corpus.txt"), ("lenses/fitting/", WRITING)
+    unit = {
+        "jacobian": "lenses/fitting/jacobian.py:__call__",
+        "tuned": "lenses/fitting/tuned.py:_train",
+    }[kind]
+
+    def arguments(out):
+        return tiny_fit(kind, model_folder, corpus, out, *["--tokens", 200] * (kind == "tuned"))
+
+    whole, redone = unbroken(arguments, tmp_path / "whole.safetensors", (*places, unit)), set()
+    expected = load_lens(whole.path)
+    for number, (place, call) in enumerate([*moments(whole.calls, places, 4), (unit, 2)]):
+        out = tmp_path / f"{number}.safetensors"
+        outcome = stopped(arguments(out), signal.SIGKILL, place, call, tmp_path / "log")
+        assert outcome.status == -signal.SIGKILL, (place, call, outcome.err)
+
+        with counting_calls([unit]) as calls:
+            succeed(*arguments(out))
+        redone.add(calls[unit])
+        found = load_lens(out)
+        assert found.provenance == expected.provenance
+        torch.testing.assert_close(found.matrices, expected.matrices, rtol=0, atol=0)
+    assert whole.calls[unit] - 1 in redone
