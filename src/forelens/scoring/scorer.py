@@ -8,6 +8,7 @@ from forelens.errors import SettingsError
 from forelens.runs.folder import RunFolder
 from forelens.scoring import accounting, tables
 from forelens.scoring.agreement import agreement_table
+from forelens.scoring.experiments import score_experiments
 from forelens.scoring.layers import ChosenLayers, choose_layers, chosen_readouts, is_chosen
 from forelens.scoring.measures import LAG_WINDOWS, PUBLISHED_METRICS, RAW_AT_24, REPORT, margins
 from forelens.scoring.scorecard import Scorecard
@@ -61,7 +62,7 @@ def score_run(folder: RunFolder, study: Study | None = None) -> Scorecard:
         notes=accounting.notes(survey, scores, counts),
         question_digests={q.id: digest(q.history, q.text) for q in survey.questions},
         margins=margins(study),
-        experiments={},
+        experiments=score_experiments(folder, survey, layers),
     )
 
 

@@ -1,0 +1,107 @@
+"""From one figure a trial to means, paired contrasts and answers.
+
+Figures are averaged within a question, and intervals are over questions. Shares are often all 0,
+which would give an interval of no width. So their variance is taken to be at least what two trials
+that came out otherwise would give: no hit in n trials then reaches to about 3 / n.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from forelens.records import Verdict
+from forelens.scoring.effects import INCONCLUSIVE, TOO_FEW, Effect
+from forelens.scoring.intervals import mean_interval
+from forelens.scoring.verdicts import caveat
+from forelens.scoring.wording import figure
+
+JACOBIAN, LOGIT, UNRELATED, RANDOM, NONE = "jacobian", "logit", "unrelated", "random", "none"
+TOO_WEAK = "model too weak"
+
+EFFECT_COLUMNS = (
+    dict.fromkeys(("experiment", "condition", "direction"), str)
+    | {"dose": float, "outcome": str}
+    | dict.fromkeys(("value", "low", "high"), float)
+    | dict.fromkeys(("trials", "questions"), int)
+)
+Row = tuple[object, ...]
+
+
+class Outcome(NamedTuple):
+    """A column of figures, one a trial, and how to show it."""
+
+    column: str
+    label: str
+    share: bool = False
+    """Its figures are hits and misses, or differences between those."""
+    signed: bool = False
+
+
+def effect_of(values: pd.Series, margin: float = 0.0, *, share: bool = False) -> Effect:
+    """`values` are indexed by `question_id`, at least. Those that are NaN are left out."""
+    values = values.astype(float).dropna()
+    means = values.groupby(level="question_id").mean()
+    if not (share and len(values)):
+        return Effect(*mean_interval(means), len(means), len(values), margin)
+    interval = mean_interval(means, least_variance=2 * len(means) / len(values) ** 2)
+    most = max(1, values.abs().max())
+    mean, low, high = np.clip(interval, -most, most).tolist()
+    return Effect(mean, low, high, len(means), len(values), margin)
+
+
+def effect_rows(experiment: str, trials: pd.DataFrame, *outcomes: Outcome) -> Iterator[Row]:
+    """A row of effects for each outcome in each condition, direction and dose that `trials` has."""
+    unstated = {"condition": "", "direction": NONE, "dose": np.nan}
+    trials = trials.assign(**{k: v for k, v in unstated.items() if k not in trials})
+    groups = trials.set_index("question_id").groupby(list(unstated), sort=False, dropna=False)
+    for column, label, share, signed in outcomes:
+        for labels, rows in groups:
+            effect = effect_of(rows[column], share=share)
+            low = np.maximum(effect.low, 0) if share and not signed else effect.low
+            sizes = effect.targets, effect.questions
+            if effect.targets:
+                yield experiment, *labels, label, effect.mean, low, effect.high, *sizes
+
+
+def by_direction(trials: pd.DataFrame, column: str, pairing: Sequence[str]) -> pd.DataFrame:
+    """[trial, direction], for paired contrasts. `pairing` tells a question's trials apart."""
+    table = trials.pivot(index=["question_id", *pairing], columns="direction", values=column)
+    return table.astype(float)
+
+
+def joint_verdict(
+    topic: str, claims: tuple[str, str, str], evidence: Mapping[str, Effect], questions: int
+) -> Verdict:
+    """`yes` only if every piece of `evidence`, a phrase and its effect, is above 0.
+
+    `claims` are the claim if yes, the claim if no, and the question if neither. The first effect is
+    the verdict's figure. `questions` is the size of the whole run.
+    """
+    judged = [(effect.judge_lift(), effect) for effect in evidence.values()]
+    order = (TOO_FEW, "no", INCONCLUSIVE, "yes")
+    answer, weakest = min(judged, key=lambda pair: (order.index(pair[0]), pair[1].low))
+    yes, no, question = claims
+    claim = {
+        "yes": yes,
+        "no": no,
+        INCONCLUSIVE: f"It is inconclusive {question}",
+        TOO_FEW: f"There are too few questions to tell {question}",
+    }[answer]
+    figures = "; ".join(f"{phrase} {worded(effect)}" for phrase, effect in evidence.items())
+    sentence = f"{claim}: {figures}.{caveat(weakest, answer, questions)}"
+    return with_figures(Verdict(topic, answer, sentence, JACOBIAN), judged[0][1])
+
+
+def with_figures(verdict: Verdict, effect: Effect) -> Verdict:
+    return replace(verdict, value=effect.mean, low=effect.low, high=effect.high)
+
+
+def too_weak(topic: str, reason: str) -> Verdict:
+    return Verdict(topic, TOO_WEAK, f"The model is too weak for a verdict: {reason}.", JACOBIAN)
+
+
+def worded(effect: Effect) -> str:
+    return figure(effect.mean, effect.low, effect.high)
