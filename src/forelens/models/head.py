@@ -8,6 +8,7 @@ import copy
 from functools import cached_property
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from torch import Tensor
 
 from forelens.errors import ModelError
@@ -32,7 +33,9 @@ class Head:
         self.bias = None if bias is None else bias[:tokens].float()
         self.device = self.weight.device
         self.tokens, self.width = self.weight.shape
-        self._norm = copy.deepcopy(anatomy.norm).to(self.device, torch.float32)
+        # In a model spread over devices, the norm's hook would send states away from the copy.
+        norm = remove_hook_from_module(copy.deepcopy(anatomy.norm))
+        self._norm = norm.to(self.device, torch.float32)
         config = anatomy.config
         self._scale = (getattr(config, "logit_scale", None) or 1) / getattr(
             config, "logits_scaling", 1
