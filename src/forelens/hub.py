@@ -33,6 +33,16 @@ _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
     (hub.EntryNotFoundError, "the repository has no such file. Check the path."),
     (hub.HFValidationError, "there is no such folder, and it is not a hub id. Check the path."),
 )
+# transformers raises plain ValueErrors for these.
+_REMEDIES_BY_SIGN = {
+    "does not recognize this architecture": (
+        "this version of transformers doesn't know its architecture. Check its config.json, or "
+        "upgrade transformers."
+    ),
+    "trust_remote_code": (
+        "it needs code from its repository. If you trust that, add --trust-remote-code."
+    ),
+}
 
 
 def local_path(source: str | Path, failure: type[ForelensError]) -> Path:
@@ -74,8 +84,9 @@ def fetching(what: str, failure: type[ForelensError]) -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> str:
-    if "trust_remote_code" in str(error):
-        return "it needs code from its repository. If you trust that, add --trust-remote-code."
+    for sign, remedy in _REMEDIES_BY_SIGN.items():
+        if sign in str(error):
+            return remedy
     cause: BaseException | None = error
     while cause is not None:
         for kind, remedy in _REMEDIES:

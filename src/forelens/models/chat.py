@@ -1,7 +1,9 @@
 """From a question to prompt ids, and from what the model wrote to a trace."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import accumulate
@@ -23,6 +25,8 @@ TOKEN_BUDGETS = {"native": 4096, "prompted": 256}
 PROMPT_DATE = datetime(2026, 1, 1)
 
 _PROBE = Question("probe", "Why?")
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
+_TAGS_AROUND_PROBE = re.compile(r"(<[^<>]+>[^<>]*)Why\?([^<>]*<[^<>]+>)")
 
 
 class Chat:
@@ -37,10 +41,11 @@ class Chat:
     ) -> None:
         self.tokenizer, self.context = tokenizer, context
         template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self._template = _TODAY.sub(lambda at: repr(PROMPT_DATE.strftime(at["format"])), template)
         self.convention = convention_for(template)
         if markers:
             self.convention = self.convention.with_markers(*markers)
-        on, off = (self._render(_PROBE, _PROBE.text, thinking) for thinking in (True, False))
+        on, off = (self._render(_PROBE, thinking) for thinking in (True, False))
         self._has_switch = on != off and self.convention.closing in template
         opens = on.rstrip().endswith(self.convention.opening)
         native = self._has_switch or opens or self.convention.always_thinks
@@ -83,19 +88,30 @@ class Chat:
         return list(dict.fromkeys(tokens))
 
     def prompt_ids(self, question: Question, thinking: bool = True) -> list[int]:
-        text = question.text
         if self.reasoning == "prompted":
-            text = f"{text}\n\n{STEP_BY_STEP if thinking else ANSWER_ALONE}"
-        prompt = self._render(question, text, thinking)
-        if self.reasoning == "native" and not thinking and not self._has_switch:
-            prompt += self._empty_thought(prompt)
-        ids = self.encode(prompt) if self.tokenizer.chat_template else self.encode_document(prompt)
+            instruction = STEP_BY_STEP if thinking else ANSWER_ALONE
+            question = replace(question, text=f"{question.text}\n\n{instruction}")
+        ids = self.turn_ids(question, thinking)
         if self.context is not None and len(ids) >= self.context:
             raise InputError(
                 f"Question {question.id} takes {len(ids):,} tokens, and the model's context holds "
                 f"{self.context:,}, its reply included. Shorten or remove the question."
             )
         return ids
+
+    def turn_ids(self, question: Question, thinking: bool = True) -> list[int]:
+        """Ids of the question's turns as they stand, with no instruction added."""
+        prompt = self._render(question, thinking)
+        if self.reasoning == "native" and not thinking and not self._has_switch:
+            prompt += self._empty_thought(prompt)
+        return self.encode(prompt) if self._template else self.encode_document(prompt)
+
+    def user_turn(self, prompt_ids: Sequence[int]) -> str:
+        """What the user last said in a rendered prompt; all of it, if it has another layout."""
+        prompt = self.vocabulary.text(prompt_ids)
+        header, footer = self._user_tags
+        _, found, turn = prompt.rpartition(footer)[0].rpartition(header)
+        return (turn if found else prompt).strip()
 
     def trace(
         self,
@@ -134,6 +150,11 @@ class Chat:
         tail = self.vocabulary.text(prompt_ids[-len(self.convention.opening) - 8 :])
         return tail.rstrip().endswith(self.convention.opening)
 
+    @cached_property
+    def _user_tags(self) -> tuple[str, str]:
+        tags = _TAGS_AROUND_PROBE.search(self._render(_PROBE, True))
+        return (tags[1], tags[2]) if tags else ("Question: ", "\nAnswer:")
+
     def _marked_thought(
         self, prompt_ids: Sequence[int], written: Sequence[int]
     ) -> tuple[int, int, int | None]:
@@ -167,20 +188,21 @@ class Chat:
         opening = "" if opened else f"{convention.opening}\n"
         return convention.before_answer or f"{opening}\n{convention.closing}\n\n"
 
-    def _render(self, question: Question, text: str, thinking: bool) -> str:
-        turns = [*question.history, ("user", text)]
-        if not self.tokenizer.chat_template:
+    def _render(self, question: Question, thinking: bool) -> str:
+        turns = [*question.history, ("user", question.text)]
+        if not self._template:
             *earlier, last = (content for _, content in turns)
             return "\n\n".join([*earlier, f"Question: {last}\nAnswer:"])
         try:
             return self.tokenizer.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
+                chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=thinking,
-                strftime_now=PROMPT_DATE.strftime,
+                thinking=thinking,  # DeepSeek's name for the switch.
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The model's chat template refuses question {question.id}: {error}. "
                 "Change its turns to suit the model."

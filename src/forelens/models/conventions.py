@@ -1,6 +1,6 @@
 """How each family of models marks its thought, and how it should be sampled."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from forelens.study import Sampling
 
@@ -15,12 +15,22 @@ class Convention:
     closing: str = "</think>"
     before_answer: str = ""
     """What stands between the closing marker and the answer."""
+    after_opening: str = "\n"
+    after_thought: str = "\n{closing}\n\n"
+    """With `after_opening`, how the model lays out a thought."""
     always_thinks: bool = False
     """It thinks even if its template neither opens a thought nor has a switch."""
     stops: tuple[str, ...] = ()
 
     def with_markers(self, opening: str, closing: str) -> "Convention":
-        return replace(self, opening=opening, closing=closing, always_thinks=True)
+        return Convention(
+            self.family, (), self.sampling, opening, closing, always_thinks=True, stops=self.stops
+        )
+
+    def written(self, thought: str, answer: str | None) -> str:
+        """A reply as the model would write it. With no answer, the thought stays open."""
+        ending = "" if answer is None else self.after_thought.format(closing=self.closing) + answer
+        return f"{self.opening}{self.after_opening}{thought}{ending}"
 
 
 _QWEN_STOPS = ("<|im_end|>", "<|endoftext|>")
@@ -34,6 +44,8 @@ CONVENTIONS = (
         opening="<|channel|>analysis<|message|>",
         closing="<|end|>",
         before_answer="<|channel|>final<|message|>",
+        after_opening="",
+        after_thought="{closing}<|start|>assistant<|channel|>final<|message|>",
         always_thinks=True,
         stops=("<|return|>", "<|call|>"),
     ),
@@ -43,6 +55,7 @@ CONVENTIONS = (
         Sampling(1.0, 0.95, 64),
         opening="<|channel>thought",
         closing="<channel|>",
+        after_thought="\n{closing}",
         stops=("<turn|>",),
     ),
     Convention("Gemma", ("<start_of_turn>",), Sampling(1.0, 0.95, 64), stops=("<end_of_turn>",)),

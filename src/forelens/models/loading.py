@@ -67,8 +67,15 @@ def load_chat(
         with suppress(OSError):  # The file is optional.
             generation = transformers.GenerationConfig.from_pretrained(name, revision=revision)
     tokenizer = _load_tokenizer(name, options) if tokenizer is None else tokenizer
-    eos = getattr(generation, "eos_token_id", None)
-    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    eos = (generation or transformers.GenerationConfig.from_model_config(config)).eos_token_id
+    text_config = config.get_text_config(decoder=True)
+    # Added tokens are not counted, as some that stand for images have no row.
+    if tokenizer.vocab_size > (rows := getattr(text_config, "vocab_size", tokenizer.vocab_size)):
+        raise ModelError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens, and {name} knows {rows:,}. Use "
+            "the model's own tokenizer."
+        )
+    context = getattr(text_config, "max_position_embeddings", None)
     return Chat(tokenizer, context, eos if isinstance(eos, list) else [eos], markers)
 
 
@@ -159,12 +166,13 @@ def _load_network(name: str, device: str, dtype_name: str, options: dict[str, An
             dtype=dtype,
             device_map="auto" if spread else devices[0],
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are refused below, with a better message.
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
+    if unset := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ModelError(
-            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would be "
-            "random. Use a complete checkpoint of a causal language model."
+            f"{name} lacks {len(unset)} of the weights that its config.json describes, such as "
+            f"{unset[0]}. Use a complete checkpoint of a causal language model."
         )
     return network
 

@@ -17,7 +17,10 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     # Decoding after another token keeps the leading space that some decoders strip.
     anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
     pairs = [anchor, *([*anchor, token] for token in range(len(tokenizer)))]
-    before, *texts = tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=False)
+    decode = (
+        tokenizer.backend_tokenizer.decode_batch if tokenizer.is_fast else tokenizer.batch_decode
+    )
+    before, *texts = decode(pairs, skip_special_tokens=False)
     pieces = tuple(
         _fragment(tokenizer.convert_ids_to_tokens(token))
         if "\ufffd" in text
