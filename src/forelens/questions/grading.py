@@ -16,7 +16,8 @@ _ARTICLES = ("a", "an", "the")
 _FORMULA = re.compile(r"[\\^_{}=+<>]|^[(\[]|^[\W\d]*$")
 _RESULT_CUE = re.compile(r"(?:=|\b(?:is|equals|get))[ :]*$")
 _LETTER = re.compile(
-    r"^\(?([A-Z])(?=[).:,]|$| is\b| because\b| -)|\(([A-Z])\)|\b(?:[Oo]ption|[Cc]hoice|is) ([A-Z])\b"
+    r"^\(?([A-Z])(?=[).:,]|$| is\b| -)"
+    r"|\(([A-Z])\)|\b(?:[Oo]ption|[Cc]hoice|is) ([A-Z])\b"
 )
 
 
@@ -45,6 +46,8 @@ def _states(reply: str, gold: str, asked: str) -> bool:
     if _FORMULA.search(undecorated(gold)):
         result = re.split(r"=|\bis\b", stated)[-1]
         return _compact(gold) in (_compact(stated), _compact(result))
+    if re.fullmatch("[A-Z]", gold):
+        return _letters_in(stated) == {gold}
     return _affirms(stated, gold)
 
 
@@ -57,8 +60,9 @@ def _stated_number(reply: str, asked: str) -> Fraction | None:
     result = undecorated(statement.text).rpartition("=")[2].strip()
     if statement.form == "boxed":
         return as_number(re.sub(r"(?<=\d)\s+[A-Za-z ]+$", "", result))
-    if statement.form == "announced" and (first := NUMBER.search(result)):
-        return value_of(first)
+    if statement.form == "announced":
+        first = NUMBER.search(result)
+        return value_of(first) if first else None
     for sentence in map(undecorated, reversed(assertions(reply))):
         if numbers := list(NUMBER.finditer(sentence)):
             return _conclusion(numbers, asked)
@@ -81,8 +85,7 @@ def _conclusion(numbers: list[re.Match[str]], asked: str) -> Fraction:
 def _chosen_letter(reply: str, choices: Sequence[str]) -> str | None:
     """The one option that the reply names, by its letter or else by its text."""
     options = dict(zip(ascii_uppercase, choices, strict=False))
-    stated = undecorated(_final_statement(reply).text)
-    named = {"".join(groups) for groups in _LETTER.findall(stated)} & options.keys()
+    named = _letters_in(_final_statement(reply).text) & options.keys()
     if not named:
         said = {letter: text for letter, text in options.items() if matches(reply, text)}
         # "New York City" also mentions the option "New York".
@@ -92,6 +95,14 @@ def _chosen_letter(reply: str, choices: Sequence[str]) -> str | None:
             if not any(text != other and text in other for other in said.values())
         }
     return named.pop() if len(named) == 1 else None
+
+
+def _letters_in(statement: str) -> set[str]:
+    """The letters that `statement` gives as answers, unlike the A of "A good guess"."""
+    text = undecorated(statement)
+    if len(text.strip("().")) == 1:
+        text = text.upper()
+    return {"".join(groups) for groups in _LETTER.findall(text)}
 
 
 def _affirms(statement: str, gold: str) -> bool:

@@ -4,8 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from forelens.limits import QUESTION_FILE_BYTES
-from forelens.questions.json_files import json_records
+from forelens.errors import InputError
+from forelens.questions.cells import is_blank
+from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, listed
+from forelens.questions.files import read_rows
+from forelens.questions.hub import local_path
+from forelens.questions.notes import Notes
+from forelens.questions.rows import build_questions
 from forelens.records import Question
 
 BANK = Path(__file__).with_name("bank.jsonl")
@@ -26,19 +31,34 @@ def load_questions(
     columns: Mapping[str, str] | None = None,
     sheet: str | None = None,
 ) -> QuestionSet:
-    """Read a JSON Lines file. None is the built-in bank."""
-    records = json_records(Path(source or BANK), QUESTION_FILE_BYTES, "question file")
-    questions = [
-        Question(
-            id=row.get("id", str(ordinal)),
-            text=row["question"],
-            aliases=tuple(row.get("aliases", ())),
-            **{
-                name: row[name]
-                for name in ("kind", "answer", "middle", "swap_to", "swap_answer")
-                if name in row
-            },
-        )
-        for ordinal, (_, row) in enumerate(records, start=1)
-    ]
-    return QuestionSet(questions, {"question": "question", "answer": "answer"}, [])
+    """Read a file or an hf:// path. None is the built-in bank.
+
+    `columns` maps roles to column names, where the file's own names don't tell; "none" leaves a
+    role unfilled. `sheet` picks a workbook's sheet.
+    """
+    named, notes = columns or {}, Notes()
+    check_roles(named)
+    path = BANK if source is None else local_path(source)
+    rows = read_rows(path, sheet, named, notes)
+    if all(is_blank(cell) for row in rows for cell in row.cells.values()):
+        raise InputError(f"{path} holds no questions. Check that it is the right file.")
+    roles = assign_roles(rows, named, path)
+    questions = build_questions(rows, roles, path, notes)
+    if not questions:
+        raise InputError(f"The question column of {path} is empty. Use --question-column.")
+    if source is not None:
+        _note_roles(roles, column_names(rows), notes)
+    mapping = {role: ", ".join(names) for role, names in roles.items()}
+    return QuestionSet(questions, mapping, notes.sentences())
+
+
+def _note_roles(roles: Roles, names: list[str], notes: Notes) -> None:
+    if "context" in roles:
+        notes.add("The context is shown before each question. --context-column none hides it.")
+    if "distractors" in roles:
+        notes.add("The right and wrong answers were shuffled into lettered options.")
+    if "id" not in roles:
+        notes.add("There is no id column, so the questions are numbered in order.")
+    used = {name for columns in roles.values() for name in columns}
+    if unused := [name for name in names if name not in used]:
+        notes.add(f"Columns not used: {listed(unused)}.")

@@ -9,6 +9,7 @@ _BRACE = re.compile(r"\\.|[{}]")
 # Models also write "####" before headings, so it must precede a bare number or end the reply.
 _MARKER = re.compile(
     r"\banswer(?: to [^.?!\n]{1,200}?)? (?:is|would be|should be|must be)\b:?"
+    r"(?! (?:correct|incorrect|wrong|not)\b)"
     r"|\banswer\s*[:=]|^#* *(?:final )?answer *$"
     r"|####(?= *[-$]*\d[\d,.]* *$|[^\n#]{1,200}\Z)",
     re.IGNORECASE | re.MULTILINE,
@@ -17,6 +18,7 @@ _SENTENCE_BREAK = re.compile(
     r"\n|(?<=[。！？])|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|Mt)\.)\s+"
 )
 _COURTESY = re.compile(r"\b(?:hope (?:this|that)|let me know|feel free)\b", re.IGNORECASE)
+_REASON = re.compile(r",? (?:because|since) |, (?:as|which) ")
 _LAYOUT = re.compile(r"\*\*|`|\\[\[\]()]|\$\$")
 
 
@@ -32,7 +34,8 @@ def announced_answer(reply: str) -> Statement | None:
     reply = _LAYOUT.sub("", reply).strip()
     box_start, box = last_box(reply) or (-1, "")
     for marker in reversed(list(_MARKER.finditer(reply, box_start + 1))):
-        if sentence := _first_sentence(reply[marker.end() :]):
+        sentence = _first_sentence(reply[marker.end() :])
+        if sentence and not sentence.endswith(":"):
             return Statement(sentence, "announced")
     return Statement(box, "boxed") if box else None
 
@@ -63,4 +66,6 @@ def last_box(text: str) -> tuple[int, str] | None:
 
 
 def _first_sentence(text: str) -> str:
-    return _SENTENCE_BREAK.split(text.lstrip(), maxsplit=1)[0].strip()
+    """The first sentence of `text`, without any reason that it goes on to give."""
+    sentence = _SENTENCE_BREAK.split(text.lstrip(), maxsplit=1)[0]
+    return _REASON.split(sentence, maxsplit=1)[0].strip()
