@@ -23,6 +23,8 @@ TOPICS = {
     "remove": "Does the model use a word that it holds?",
     "plant": "Is a planted word written later?",
     "swap": "Does the answer follow a swapped entity?",
+    "accuracy": "Does thinking help?",
+    "readability": "Are the unspoken step and the answer held before they are written?",
     "thinking": "Does writing the steps down replace holding them?",
 }
 REASONING = {"native": "native thinking", "prompted": "prompted reasoning"}
