@@ -1,8 +1,10 @@
 """Open a lens file of any known format. No file can run code."""
 
 import json
+import math
 import pickle
 import re
+import struct
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from torch import Tensor
 from forelens.errors import LensError
 from forelens.hub import local_path
 from forelens.lenses.interface import FittedLens, JacobianLens, TunedLens
+from forelens.lenses.released import variant_of_file
 from forelens.limits import GIB, LENS_FILE_BYTES, check_file
 
 FORMAT = "forelens lens"
@@ -21,7 +24,7 @@ FORMAT_VERSION = 1
 TUNED_PARAMETERS, TUNED_CONFIG = "params.pt", "config.json"
 
 _TRANSLATOR = re.compile(r"(\d+)\.weight")
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, RecursionError, OSError)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OSError)
 
 
 def load_lens(source: str | Path) -> FittedLens:
@@ -37,6 +40,7 @@ def load_lens(source: str | Path) -> FittedLens:
             f"{path} is damaged, or is not a lens. forelens reads its own .safetensors files, "
             "released Jacobian lenses, fit checkpoints and tuned-lens folders."
         ) from error
+    lens.name = variant_of_file(source) or lens.name
     lens.source = source if source.startswith("hf://") else str(path.absolute())
     if source.startswith("hf://"):
         lens.provenance["lens_revision"] = path.parts[path.parts.index("snapshots") + 1]
@@ -55,7 +59,7 @@ def read_torch_file(path: Path) -> Any:
             f"{path} is not a file of plain tensors, and opening it could run code, so it was "
             "refused. Save the lens's tensors alone, with torch.save or safetensors."
         ) from error
-    except (RuntimeError, EOFError, IndexError, zipfile.BadZipFile, *_MALFORMED) as error:
+    except (EOFError, AssertionError, struct.error, zipfile.BadZipFile, *_MALFORMED) as error:
         raise LensError(f"{path} is damaged or cut short. Fetch or fit it again.") from error
 
 
@@ -129,10 +133,14 @@ def _provenance(stored: dict[str, Any]) -> dict[str, Any]:
     metadata = stored.get("metadata") or {}
     found: dict[str, Any] = {}
     for part in (stored, metadata, metadata.get("provenance"), stored.get("provenance")):
-        found |= {k: v for k, v in (part or {}).items() if isinstance(v, str | int | float)}
+        found |= {str(name): value for name, value in (part or {}).items() if _is_plain(value)}
     if "model_name" in found:
         found.setdefault("model_id", found.pop("model_name"))
     return found
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
 
 
 def _check_version(version: int, path: Path) -> None:
@@ -150,6 +158,8 @@ def _check_matrices(lens: FittedLens, path: Path) -> None:
         bias = lens.biases[layer] if isinstance(lens, TunedLens) else matrix[:1].flatten()
         if (matrix.shape, bias.shape) != ((lens.width,) * 2, (lens.width,)):
             raise ValueError("not square")
+        if not matrix.is_floating_point():
+            raise ValueError("not real numbers")
         # A view can claim far more elements than its file holds.
         if matrix.nbytes > matrix.untyped_storage().nbytes():
             raise ValueError("not stored whole")

@@ -52,11 +52,13 @@ def _verify(lens: FittedLens, model: Model) -> str:
     if lens.width != model.width:
         raise _foreign(lens, f"it has width {lens.width}, not {model.width}", model.name)
     blocks = lens.provenance.get("blocks", model.blocks)
-    if blocks != model.blocks or lens.layers[-1] >= model.blocks:
+    target = lens.provenance.get("target_layer")
+    deepest = max(lens.layers[-1], target if isinstance(target, int) else 0)
+    if blocks != model.blocks or deepest >= model.blocks:
         raise _foreign(lens, f"it is not for a model of {model.blocks} blocks", model.name)
     if "model_fingerprint" not in lens.provenance:
         return "name" if check_name(lens, model.name) else "unverified"
-    if not same_weights(lens.provenance["model_fingerprint"], model.fingerprint):
+    if not same_weights(str(lens.provenance["model_fingerprint"]), model.fingerprint):
         fitted_on = lens.provenance.get("model_id")
         raise _foreign(lens, f"it was fitted on other weights, those of {fitted_on}", model.name)
     return "weights"

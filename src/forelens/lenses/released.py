@@ -42,7 +42,7 @@ RELEASED = {
 }
 UNREADABLE = {"deepseek-ai/DeepSeek-V4-Flash": "it has four residual streams"}
 
-_LENS_FILE = re.compile(r"(.+)_(?:jacobian_lens|jpp_lens|rlens)(?:_\w+)?\.pt")
+_LENS_FILE = re.compile(r"(.+)_(?:jacobian_lens|(jpp)_lens|(rlens))(?:_\w+)?\.pt")
 _CACHE_FOLDER = re.compile(r"models--([^/\\]+?)--([^/\\]+)")
 
 
@@ -70,3 +70,9 @@ def model_of_file(source: str) -> str | None:
     """The model that a released lens's file name stands for."""
     named = _LENS_FILE.fullmatch(Path(source).name)
     return known_model(named[1]) if named else None
+
+
+def variant_of_file(source: str) -> str | None:
+    """Either "jpp" or "rlens", for the released lenses that only share the Jacobian lens's form."""
+    named = _LENS_FILE.fullmatch(Path(source).name)
+    return (named[2] or named[3]) if named else None

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ def _resolve(request: Any, model: str) -> Lens:
         raise LensError(f"A lens needs a name, layers and transport; {lens!r} has no {missing[0]}.")
     if not (isinstance(lens.name, str) and lens.name.strip()):
         raise LensError(f"A lens's name must be text, not {lens.name!r}.")
+    if not isinstance(lens.layers, Collection):
+        raise LensError(f"The layers of {lens.name} must be a list or range, not {lens.layers!r}.")
     if isinstance(lens, FittedLens):
         check_name(lens, model)
     return lens

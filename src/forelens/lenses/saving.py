@@ -66,6 +66,9 @@ def _save_translators(lens: TunedLens, path: Path) -> None:
     if path.name != TUNED_PARAMETERS:
         write_torch_file(path, translators | {"provenance": _versioned(lens)})
         return
+    config_file = path.with_name(TUNED_CONFIG)
+    if config_file.exists() and b"base_model_name_or_path" not in config_file.read_bytes():
+        raise LensError(f"{config_file} is not a lens's, and was left alone. Use another folder.")
     config = {
         "base_model_name_or_path": lens.provenance.get("model_id"),
         "base_model_revision": lens.provenance.get("model_revision"),
@@ -76,7 +79,7 @@ def _save_translators(lens: TunedLens, path: Path) -> None:
         "lens_type": "linear_tuned_lens",
         "provenance": _versioned(lens),
     }
-    write_json(path.with_name(TUNED_CONFIG), config)
+    write_json(config_file, config)
     write_torch_file(path, translators)
 
 
