@@ -211,6 +211,15 @@ def test_several_residual_streams_are_refused_by_name(architecture, settings):
         tiny_model(architecture, **settings)
 
 
+def test_a_model_that_decodes_wrongly_from_its_cache_is_refused():
+    network = tiny_network("granite")
+    network.model.register_forward_pre_hook(
+        lambda _, args, named: (args, named | {"attention_mask": None}), with_kwargs=True
+    )
+    with pytest.raises(ModelError, match=r"GraniteForCausalLM.*cached, padded steps"):
+        fl.generate(network, ["Why?"], tokenizer=tiny_tokenizer(), max_new_tokens=1)
+
+
 def test_a_model_whose_logits_take_a_further_step_is_refused():
     network = copy.deepcopy(built("qwen3").network)
     network.lm_head.register_forward_hook(lambda _, __, logits: logits * 1.5)

@@ -40,26 +40,41 @@ class CachePlan:
 
 
 def cache_plan(model: Model) -> CachePlan:
-    """Pages are used only once they have reproduced the model's own states on this device."""
+    """A cache is used only once it has reproduced the model's own states on this device."""
     if model not in _plans:
-        paged = model.anatomy.routes.paged_cache
-        _plans[model] = CachePlan(_checked_layout(model) if paged else None)
+        layout = _checked_layout(model) if model.anatomy.routes.paged_cache else None
+        if layout is None:
+            _check_plain_cache(model)
+        _plans[model] = CachePlan(layout)
     return _plans[model]
 
 
 def _checked_layout(model: Model) -> list[Tensor] | None:
+    computed = DynamicCache()
+    model.forward(model.padded([model.probe_ids(1)]), computed)
+    layout = [layer.keys for layer in computed.layers]
+    if _reproduces(model, CachePlan(layout)):
+        return layout
+    notify("The fast decoding step did not reproduce this model; using transformers' own cache.")
+    return None
+
+
+def _check_plain_cache(model: Model) -> None:
+    # There is nothing to fall back on, so rounding gets a wide margin.
+    if not _reproduces(model, CachePlan(None), half_precision_error=0.5):
+        raise model.anatomy.refusal("its cached, padded steps don't give the states of a full pass")
+
+
+def _reproduces(model: Model, plan: CachePlan, **tolerance: float) -> bool:
     lengths = [min(PAGE + 2, (model.chat.context or PAGE) - 1), 3]
-    ids, computed = model.probe_ids(lengths[0] + 1), DynamicCache()
-    plain = model.forward(model.padded([ids]), computed)[0, lengths]
-    layout = [layer.keys[:, :, :1].clone() for layer in computed.layers]
+    ids = model.probe_ids(lengths[0] + 1)
+    plain = model.forward(model.padded([ids]))[0, lengths]
     try:
-        cache = PagedCache(model, 4 * PAGE, layout)
+        cache = plan.build(model, 4 * PAGE)
         cache.add([Prefix(ids[:length], [slot]) for slot, length in enumerate(lengths)])
-        paged = cache.step([0, 1], [ids[length] for length in lengths], lengths, Hooks.NONE)
-        if model.agree(paged, plain):
-            return layout
+        stepped = cache.step([0, 1], [ids[length] for length in lengths], lengths, Hooks.NONE)
     except (RuntimeError, TypeError) as error:
         if is_out_of_memory(error):
             raise
-    notify("The fast decoding step did not reproduce this model; using transformers' own cache.")
-    return None
+        return False
+    return model.agree(stepped, plain, **tolerance)
