@@ -19,7 +19,7 @@ from forelens.models.model import Model, batches_by_length
 from forelens.runs.positions import FIRST_POSITION
 
 RIDGE = 1e-3
-LEARNING_RATE = 0.05
+LEARNING_RATE = 0.008
 BATCH_TOKENS = 256
 CPU_CHUNK_TOKENS = 64
 
