@@ -28,12 +28,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.command import forelens
 from tests.support.tiny_models import real_template
 
 WORDS = [" " + "".join(parts) for parts in product("bdfgklmn", "aiou", ("lo", "ra", "ven"))]
 CUES = [f" #{number:02}" for number in range(len(WORDS))]
 STOPS = re.findall(r" \w+", " hmm okay well maybe perhaps rather quite really hence thus")
 WORDS_A_THOUGHT = 10
+# Flags for a quick run, whose thoughts are cut off.
+SHORT = ("--max-new-tokens", 48, "--horizons", "1,8")
 
 WIDTH, CODE = 128, 32
 # The residual stream, before it is rotated: three codes, then one flag a dimension.
@@ -43,8 +46,8 @@ CUED, HELD, SPOKEN = (slice(start, start + CODE) for start in range(0, 3 * CODE,
 )
 # Rotary embeddings leave the last dimensions of a head all but still.
 SOUGHT, NEUTRAL = WIDTH - 1, WIDTH - 2
-# Large, so that a word's Jacobian direction lies mostly in HELD.
-SPEAKING_GAIN = 60
+# Both are large, so that a word's Jacobian direction lies mostly in HELD.
+FETCHING_GAIN, SPEAKING_GAIN = 4, 60
 
 
 def build_instruments(folder, seed=0):
@@ -59,6 +62,18 @@ def build_instruments(folder, seed=0):
     lines = (json.dumps(_question(pair)) + "\n" for pair in range(48))
     (folder / "questions.jsonl").write_text("".join(lines))
     return folder
+
+
+def fit_and_run(folder, name, out, *flags):
+    """Fit a lens for one of the models in `folder`, and run its questions into `out`."""
+    model, lens = ("--model", folder / name), folder / f"{name}.safetensors"
+    fit = ("fit", "jacobian", *model, "--corpus", folder / "corpus.txt", "--prompts", 4)
+    run = ("run", folder / "questions.jsonl", *model, "--lens", lens, "--top-k", 0)
+    commands = [] if lens.exists() else [(*fit, "--out", lens)]
+    for command in [*commands, (*run, "--max-new-tokens", 160, "--out", out, *flags)]:
+        outcome = forelens(*command)
+        assert outcome.status == 0, outcome.err
+    return out
 
 
 def _question(pair):
@@ -107,7 +122,7 @@ def _network(tokenizer, seed, plans):
     _count(counting)
     _copy(holding, [CUE], CUED, HELD, norm=math.sqrt(3))
     if plans:
-        _copy(speaking, [CUE, *STOP[:3]], HELD, CUED, norm=2)
+        _copy(speaking, [CUE, *STOP[:3]], HELD, CUED, norm=2, gain=FETCHING_GAIN)
     _speak(speaking.mlp)
     _disguise(network)
     return network.eval()
@@ -127,13 +142,13 @@ def _spell(network, ids):
     embeddings[kinds != CUE, PADDING] = 1
     embeddings[cues, CUED] = codes
 
-    # Words stay near a logit of 0 and the rest at -20, but for those that come next.
-    head[:, ONE] = -20
+    # Words stay near a logit of 0 and the rest at -30, but for those that come next.
+    head[:, ONE] = -30
     head[words, ONE], head[words, SPOKEN] = 0.05 * torch.randn(len(words)), 8.5 * codes
-    head[opening, PROMPT] = head[cues, OPENING] = head[cues, WORD] = head[gap, CLOSING] = 40
+    head[opening, PROMPT] = head[cues, OPENING] = head[cues, WORD] = head[gap, CLOSING] = 60
     for before, stop in pairwise([cues[0], *stops]):
-        head[stop, kinds[before]] = 40
-    head[closing, ENOUGH] = head[ids["<|im_end|>"], ANSWERED] = 100
+        head[stop, kinds[before]] = 60
+    head[closing, ENOUGH] = head[ids["<|im_end|>"], ANSWERED] = 150
     head *= _undoing_norm(2)
 
 
@@ -154,12 +169,12 @@ def _count(block):
     gates *= _undoing_norm(2)
 
 
-def _copy(block, kinds, source, target, norm):
+def _copy(block, kinds, source, target, norm, gain=1):
     """Attend to tokens of these kinds, whose states have this `norm`, and copy a code."""
     attention = block.self_attn
     _seek(attention, kinds)
     attention.v_proj.weight[:CODE, source] = torch.eye(CODE) * _undoing_norm(norm)
-    attention.o_proj.weight[target, :CODE] = torch.eye(CODE)
+    attention.o_proj.weight[target, :CODE] = torch.eye(CODE) * gain
 
 
 def _seek(attention, kinds):
@@ -170,9 +185,9 @@ def _seek(attention, kinds):
 
 
 def _speak(mlp):
-    scale, identity = _undoing_norm(math.sqrt(5)), torch.eye(CODE)
+    scale, identity = _undoing_norm(math.hypot(2, FETCHING_GAIN)), torch.eye(CODE)
     mlp.gate_proj.weight[:, DUE], mlp.gate_proj.weight[:, ONE] = 40 * scale, -20 * scale
-    mlp.up_proj.weight[:CODE, CUED] = identity * scale
+    mlp.up_proj.weight[:CODE, CUED] = identity * scale / FETCHING_GAIN
     # This makes the constant all but flat in DUE, or it would swamp the Jacobian lens's readout.
     mlp.up_proj.weight[CODE, [ONE, DUE]] = torch.tensor([2.7, -1.7]) * scale
     mlp.down_proj.weight[SPOKEN, :CODE] = identity * SPEAKING_GAIN / 20

@@ -16,10 +16,11 @@ from forelens.models.model import Model
 def edited_pass(model: Model, ids: Sequence[int], edits: Sequence[Edit | None]) -> Tensor:
     """The final norm's output [edit, position, width]. `edits` are as those of a `Job`."""
     length = len(ids)
+    edited = [set(edit.positions if edit else ()) for edit in edits]
 
     def aim(slot: int, position: int) -> Aim:
         edit = edits[slot]
-        if edit is None or position not in edit.positions:
+        if edit is None or position not in edited[slot]:
             return Aim()
         clean = edits.index(None) * length + position if edit.clamps else 0
         leader = -1 if edit.as_large_as is None else edit.as_large_as * length + position

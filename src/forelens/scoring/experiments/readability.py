@@ -4,6 +4,8 @@ A word is **read** if it is in a lens's top 10 at some position from the questio
 the one before it is first written, or to the end if it never is. The floor is a donor's readouts
 scored for the same word. A longer stretch gives more chances, so each pair is scored on the same
 number of positions, which end where either text writes the word.
+
+Any late layer knows the next token, so the verdicts count only what is read 4 or more tokens ahead.
 """
 
 import re
@@ -13,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -35,11 +37,14 @@ from forelens.scoring.experiments.estimates import (
 )
 from forelens.scoring.experiments.trials import MODES, Trials
 from forelens.scoring.verdicts import caveat
+from forelens.study import FORESIGHT_LAGS
 
 READABILITY = "readability"
 MARGIN = 0.1
+EARLY = FORESIGHT_LAGS.start
 
 _SUBJECTS = {"middle": "middle entity", "answer": "answer"}
+_WHEN = {1: "before it is written", EARLY: f"{EARLY} or more tokens before it is written"}
 _CLAIMS = {
     "yes": "The Jacobian lens reads the {} before it is written",
     "no": "The Jacobian lens reads the {} beforehand no more often than its floor",
@@ -101,12 +106,14 @@ def add_readability(trials: Trials, rows: pd.DataFrame) -> None:
             continue
         floors = found.assign(condition=found["condition"] + ", floor", read=found["floor"])
         both = pd.concat([found, floors]).sort_values("thinking", ascending=False, kind="stable")
-        read = Outcome("read", f"share in which the {subject} is read beforehand", share=True)
+        for lag, when in _WHEN.items():
+            read = Outcome("read", f"share in which the {subject} is read {when}", share=True)
+            trials.rows += effect_rows(READABILITY, both[both["lag"] == lag], read)
         lead = Outcome("lead", f"tokens from first reading the {subject} to writing it")
-        trials.rows += effect_rows(READABILITY, both, read)
-        trials.rows += effect_rows(READABILITY, found, lead)
-        for mode, some in found[found["direction"] == JACOBIAN].groupby("condition", sort=False):
-            trials.verdicts.append(_verdict(trials, subject, mode, some.set_index("question_id")))
+        trials.rows += effect_rows(READABILITY, found[found["lag"] == 1], lead)
+        early = found[(found["lag"] == EARLY) & (found["direction"] == JACOBIAN)]
+        for mode, some in early.set_index("question_id").groupby("condition", sort=False):
+            trials.verdicts.append(_verdict(trials, subject, mode, some))
 
 
 def _measured(
@@ -115,7 +122,7 @@ def _measured(
     tokens_of: dict[Meaning, list[int]],
     field: str,
 ) -> Iterator[dict[str, Any]]:
-    """A row for each lens, and each reply whose question's `field` can be followed."""
+    """A row for each lens, least lag and reply whose question's `field` can be followed."""
     questions = [trials.questions[each] for each in dict.fromkeys(key[0] for key in replies)]
     donors_of = Pools(questions, trials.survey.split, trials.survey.manifest.study).donors_of
     for (question_id, mode), reply in replies.items():
@@ -132,19 +139,17 @@ def _measured(
             )
             trials.counts[f"replies whose {_SUBJECTS[field]} {reason}, in {READABILITY}"] += 1
             continue
-        is_written = reply.row.read_from + own < len(reply.row.prompt_ids) + len(
-            reply.row.output_ids
-        )
-        for lens in (JACOBIAN, LOGIT):
+        for lens, lag in product((JACOBIAN, LOGIT), _WHEN):
             first = reply.first_read(lens, tokens)
             yield {
                 "question_id": question_id,
                 "thinking": reply.row.thinking,
                 "condition": mode,
                 "direction": lens,
-                "read": np.mean([first < chances for _, chances in pairs]),
-                "floor": np.mean([d.first_read(lens, tokens) < chances for d, chances in pairs]),
-                "lead": own - first if is_written and first < own else np.nan,
+                "lag": lag,
+                "read": np.mean([first + lag <= chances for _, chances in pairs]),
+                "floor": np.mean([d.first_read(lens, tokens) + lag <= n for d, n in pairs]),
+                "lead": own - first if first < own < len(reply.row.jacobian_ids) else np.nan,
             }
 
 
@@ -164,8 +169,9 @@ def _verdict(trials: Trials, subject: str, mode: str, rows: pd.DataFrame) -> Ver
     lift = effect_of(rows["read"] - rows["floor"], MARGIN, share=True)
     answer = lift.judge_lift()
     sentence = (
-        f"{_CLAIMS[answer].format(subject)}, when {mode}: in {rows['read'].mean():.0%} of replies, "
-        f"a lift of {worded(lift)} over its floor.{caveat(lift, answer, trials.run_size(MODES))}"
+        f"{_CLAIMS[answer].format(subject)}, when {mode}: it is read {EARLY} or more tokens ahead "
+        f"in {rows['read'].mean():.0%} of replies, a lift of {worded(lift)} over its floor."
+        f"{caveat(lift, answer, trials.run_size(MODES))}"
     )
     verdict = Verdict(READABILITY, answer, sentence, JACOBIAN, metric=f"{subject}, {mode}")
     return with_figures(verdict, lift)

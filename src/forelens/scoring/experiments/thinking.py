@@ -65,7 +65,7 @@ def graded(
 
 def weakness(unedited: pd.DataFrame) -> str | None:
     """Why no drop could show on these graded replies, if none could."""
-    right = unedited.groupby("thinking")["right"].sum()
+    right = unedited.groupby("thinking")["right"].sum().reindex([True, False], fill_value=0)
     if right.min() >= LEAST_QUESTIONS:
         return None
     return (
@@ -97,6 +97,10 @@ def _accuracy(trials: Trials, rows: pd.DataFrame) -> None:
     rows = rows.assign(length=rows["output_ids"].map(len))
     answered = rows[~rows["cut_off"]]
     trials.counts["thoughts cut off, and not graded"] = rows["cut_off"].sum()
+    if unended := (answered["ending"] == "length").sum():
+        trials.notes.append(
+            f"The token budget ended {counted(unended, 'answer')}, graded as far as written."
+        )
     trials.rows += effect_rows("accuracy", answered, Outcome("right", "share right", share=True))
     trials.rows += effect_rows(
         "length",

@@ -78,7 +78,7 @@ class Trials:
         lens, band = self.settings["lens"], self.settings["band"]
         span = f"layers {band[0]} to {band[-1]}" if len(band) > 1 else f"layer {band[0]}"
         yield f"The band is {span}, chosen on the select half. Figures are from the report half."
-        if (chosen := layers[lens]["foresight"]) != band[-1]:
+        if lens in layers and (chosen := layers[lens]["foresight"]) != band[-1]:
             yield (
                 f"The run has grown since, and now chooses layer {chosen} for the lens {lens}. "
                 "The band was kept, so that all trials are alike. To start again with the new "
