@@ -88,7 +88,7 @@ def test_options_are_lettered_and_the_answer_is_a_letter(load, record):
     "text",
     [
         "Which?,Oslo,Rome,Paris,None,C\n",
-        "Question,Option A,Option B,Option C,Option D,Option E,Answer\nWhich?,Oslo,Rome,Paris,None,,C",
+        "Q,Option A,Option B,Option C,Option D,Option E,Answer\nWhich?,Oslo,Rome,Paris,None,,C",
         "question,choices,answer\nWhich?,['Oslo' 'Rome' 'Paris' 'None'],2\n",
         "question,choices,answer\nWhich?,Oslo | Rome | Paris | None,Paris\n",
         "question,option1,option2,option3,option4,answer\nWhich?,Oslo,Rome,Paris,None,3\n",

@@ -106,7 +106,8 @@ def test_text_is_kept_whole(load, name, content, text):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("q.txt", "A, or b?\n\nWhy?\n"), ("q.json", '["A, or b?", "", "Why?"]')]
+    ("name", "content"),
+    [("q.txt", "Questions:\nA, or b?\n\nWhy?\n"), ("q.json", '["A, or b?", "", "Why?"]')],
 )
 def test_bare_questions_are_numbered_among_themselves(load, name, content):
     questions = load(name, content).questions
@@ -243,7 +244,7 @@ def test_hub_faults_are_explained(monkeypatch):
         raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
-    with pytest.raises(InputError, match=r"Can't download.*offline"):
+    with pytest.raises(InputError, match=r"Can't load hf://.*can't be reached"):
         load_questions("hf://datasets/me/quiz/test.csv")
     with pytest.raises(InputError, match="names no file"):
         load_questions("hf://datasets/me/quiz")

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from forelens.errors import InputError
 from forelens.limits import MIB, QUESTION_FILE_BYTES, check_file
 from forelens.questions.cells import MOST_CELLS, Row, flattened
+from forelens.questions.columns import header_score
 from forelens.questions.decoding import read_text
 from forelens.questions.delimited import best_separator, numbered_lines, split_cells
 from forelens.questions.documents import json_rows
@@ -43,13 +44,16 @@ def read_rows(path: Path, sheet: str | None, named: Mapping[str, str], notes: No
         notes.add(f"Decoded as {encoding}. If letters look wrong, save the file as UTF-8.")
     if suffix in _JSON or _JSON_START.match(text):
         return json_rows(text, named, path, notes)
-    separator, header_score = best_separator(text, _TABLES.get(suffix, "\t"), named)
+    separator, score = best_separator(text, _TABLES.get(suffix, "\t"), named)
     # Spreadsheets also save tables as .txt, and their answers must not become part of a question.
-    if suffix in _TABLES or header_score > 1 or re.search(r"\S\t+\S", text):
-        grid = split_cells(text, separator if suffix in _TABLES or header_score else "\t", path)
+    if suffix in _TABLES or score > 1 or re.search(r"\S\t+\S", text):
+        grid = split_cells(text, separator if suffix in _TABLES or score else "\t", path)
         return grid_rows(grid, named, path, notes)
     notes.add("Each line was read as one question.")
-    return [Row(place, {"question": line}) for place, line in numbered_lines(text)]
+    lines = numbered_lines(text)
+    if header_score([lines[0][1]], {}):
+        notes.count("Headings skipped", lines.pop(0)[0])
+    return [Row(place, {"question": line}) for place, line in lines]
 
 
 def _parquet_rows(path: Path) -> list[Row]:

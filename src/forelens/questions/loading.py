@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forelens.errors import InputError
+from forelens.hub import local_path
 from forelens.questions.cells import is_blank
 from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, listed
 from forelens.questions.files import read_rows
-from forelens.questions.hub import local_path
 from forelens.questions.notes import Notes
 from forelens.questions.rows import build_questions
 from forelens.records import Question
@@ -38,7 +38,7 @@ def load_questions(
     """
     named, notes = columns or {}, Notes()
     check_roles(named)
-    path = BANK if source is None else local_path(source)
+    path = BANK if source is None else local_path(source, InputError)
     rows = read_rows(path, sheet, named, notes)
     if all(is_blank(cell) for row in rows for cell in row.cells.values()):
         raise InputError(f"{path} holds no questions. Check that it is the right file.")
