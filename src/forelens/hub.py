@@ -7,7 +7,6 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import huggingface_hub
-from huggingface_hub import errors as hub
 
 from forelens.errors import ForelensError
 
@@ -19,20 +18,19 @@ _UNREACHABLE = (
     "the hub can't be reached, and it is not in the cache. Check the network and HF_HUB_OFFLINE, "
     "or give a local path."
 )
-# Subclasses come before their bases.
-_REMEDIES: tuple[tuple[type[Exception], str], ...] = (
-    (hub.GatedRepoError, "it is gated. Accept its terms on the hub, then run `hf auth login`."),
-    (hub.RevisionNotFoundError, "the hub has no such revision of it. Check the revision."),
-    (
-        hub.RepositoryNotFoundError,
-        "there is no such folder, and no such repository on the hub. Check the name, or run "
-        "`hf auth login` if it is private.",
+# By class name, as importing the classes would slow down commands that fetch nothing.
+_REMEDIES = {
+    "GatedRepoError": "it is gated. Accept its terms on the hub, then run `hf auth login`.",
+    "RevisionNotFoundError": "the hub has no such revision of it. Check the revision.",
+    "RepositoryNotFoundError": (
+        "there is no such folder, and no such repository on the hub. Check the name (a data "
+        "set's starts with hf://datasets/), or run `hf auth login` if it is private."
     ),
-    (hub.LocalEntryNotFoundError, _UNREACHABLE),
-    (hub.OfflineModeIsEnabled, _UNREACHABLE),
-    (hub.EntryNotFoundError, "the repository has no such file. Check the path."),
-    (hub.HFValidationError, "there is no such folder, and it is not a hub id. Check the path."),
-)
+    "LocalEntryNotFoundError": _UNREACHABLE,
+    "OfflineModeIsEnabled": _UNREACHABLE,
+    "EntryNotFoundError": "the repository has no such file. Check the path.",
+    "HFValidationError": "there is no such folder, and it is not a hub id. Check the path.",
+}
 # transformers raises plain ValueErrors for these.
 _REMEDIES_BY_SIGN = {
     "does not recognize this architecture": (
@@ -89,8 +87,8 @@ def _explain(error: BaseException) -> str:
             return remedy
     cause: BaseException | None = error
     while cause is not None:
-        for kind, remedy in _REMEDIES:
-            if isinstance(cause, kind):
-                return remedy
+        for kind in type(cause).__mro__:
+            if kind.__name__ in _REMEDIES:
+                return _REMEDIES[kind.__name__]
         cause = cause.__cause__ or cause.__context__
     return str(error).strip().partition("\n")[0] or type(error).__name__
