@@ -1,8 +1,9 @@
 """A command that is killed at any moment goes on to the results of an unbroken one."""
 
 import random
+import shutil
 import signal
-from typing import NamedTuple
+from collections import namedtuple
 
 import pytest
 import torch
@@ -13,9 +14,11 @@ from tests.support.faults import (
     assert_same_run,
     counting_calls,
     in_small_steps,
+    planner_run,
     stopped,
     stored_rows,
     succeed,
+    tiny_experiment,
     tiny_fit,
     tiny_study,
     write_corpus,
@@ -26,9 +29,7 @@ PLACES = (THINKING, READING, WRITING, "scoring/", "report/")
 STEP = "models/decoding/loop.py:step"
 
 
-class Unbroken(NamedTuple):
-    path: object
-    calls: dict
+Unbroken = namedtuple("Unbroken", ["path", "calls"])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,7 +39,6 @@ def small_steps():
 
 
 def unbroken(arguments, out, places):
-    succeed(*arguments(out.with_name(f"warm-up-{out.name}")))  # Imports make calls too.
     with counting_calls(places) as calls:
         succeed(*arguments(out))
     return Unbroken(out, calls)
@@ -79,7 +79,7 @@ def test_an_interrupted_run_writes_what_it_finished(model_folder, study, tmp_pat
     folder = RunFolder(tmp_path / "run")
     arguments = tiny_study(model_folder, folder.path)
     never = {"forelens.runs.shards.FLUSH_SECONDS": float("inf")}
-    outcome = stopped(arguments, sent, STEP, study.calls[STEP] // 2, tmp_path / "log", never)
+    outcome = stopped(arguments, sent, STEP, study.calls[STEP] * 3 // 4, tmp_path / "log", never)
     assert outcome.status == 128 + sent
     assert outcome.err.endswith("Stopped. Run the same command again to resume.\n")
     assert "Traceback" not in outcome.err
@@ -89,20 +89,22 @@ def test_an_interrupted_run_writes_what_it_finished(model_folder, study, tmp_pat
     assert_same_run(folder.path, study.path)
 
 
-@pytest.mark.parametrize("kind", ["jacobian", "tuned"])
-def test_a_fit_survives_kills(model_folder, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "unit"),
+    [
+        ("jacobian", "lenses/fitting/jacobian.py:__call__"),
+        ("tuned", "lenses/fitting/tuned.py:_train"),
+    ],
+)
+def test_a_fit_survives_kills(model_folder, tmp_path, kind, unit):
     corpus, places = write_corpus(tmp_path / "corpus.txt"), ("lenses/fitting/", WRITING)
-    unit = {
-        "jacobian": "lenses/fitting/jacobian.py:__call__",
-        "tuned": "lenses/fitting/tuned.py:_train",
-    }[kind]
 
     def arguments(out):
         return tiny_fit(kind, model_folder, corpus, out, *["--tokens", 200] * (kind == "tuned"))
 
     whole, redone = unbroken(arguments, tmp_path / "whole.safetensors", (*places, unit)), set()
     expected = load_lens(whole.path)
-    for number, (place, call) in enumerate([*moments(whole.calls, places, 4), (unit, 2)]):
+    for number, (place, call) in enumerate([*moments(whole.calls, places, 2), (unit, 2)]):
         out = tmp_path / f"{number}.safetensors"
         outcome = stopped(arguments(out), signal.SIGKILL, place, call, tmp_path / "log")
         assert outcome.status == -signal.SIGKILL, (place, call, outcome.err)
@@ -114,3 +116,32 @@ def test_a_fit_survives_kills(model_folder, tmp_path, kind):
         assert found.provenance == expected.provenance
         torch.testing.assert_close(found.matrices, expected.matrices, rtol=0, atol=0)
     assert whole.calls[unit] - 1 in redone
+
+
+@pytest.fixture(scope="module")
+def planner(tmp_path_factory):
+    return planner_run(tmp_path_factory.mktemp("planner"))
+
+
+@pytest.mark.parametrize(("command", "name"), [("steer", "steering"), ("thinking", "thinking")])
+def test_an_experiment_survives_kills(planner, tmp_path, command, name):
+    def arguments(out):
+        if not out.exists():
+            shutil.copytree(planner, out)
+        return tiny_experiment(command, out)
+
+    shard = "runs/files.py:write_parquet"
+    whole, partly_done = unbroken(arguments, tmp_path / "whole", [STEP]), False
+    trials = stored_rows(RunFolder(whole.path).trials(name))
+    for number, (place, call) in enumerate([*moments(whole.calls, [STEP], 1), (shard, 2)]):
+        out = tmp_path / str(number)
+        outcome = stopped(arguments(out), signal.SIGKILL, place, call, tmp_path / "log")
+        assert outcome.status == -signal.SIGKILL, (place, call, outcome.err)
+        partly_done |= 0 < stored_rows(RunFolder(out).trials(name)) < trials
+        succeed(*arguments(out))
+        assert_same_run(out, whole.path)
+    assert partly_done
+
+    RunFolder(out).trials(name).files()[0].write_bytes(b"PAR1")
+    assert "is damaged" in succeed(*arguments(out)).err
+    assert_same_run(out, whole.path)

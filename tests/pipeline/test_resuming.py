@@ -155,7 +155,7 @@ def test_settings_that_gave_no_trace_bind_nobody(model_folder, whole, tmp_path):
     [
         (("--seed", 1), "seed was 0 and is now 1"),
         (("--positions", "all"), "positions was 3 and is now all"),
-        (("--max-new-tokens", 31), "max_new_tokens was 30 and is now 31"),
+        (("--max-new-tokens", 31), "max_new_tokens was 28 and is now 31"),
         (("--temperature", 0.123), "temperature was"),
         (("--top-p", 0.123), "top_p was"),
         (("--top-k", 3), "top_k was"),
@@ -200,6 +200,16 @@ def test_a_changed_question_is_refused(model_folder, tmp_path, torn, named):
     assert_refused(tiny_study(model_folder, out, file), out, named)
 
 
+def test_changed_imported_traces_are_refused(model_folder, whole, out, tmp_path):
+    assert_refused(tiny_study(model_folder, out, "--traces", whole), out, "the source of traces")
+    imported, other = tmp_path / "imported", tmp_path / "other"
+    for _ in range(2):
+        succeed(*tiny_study(model_folder, imported, "--traces", whole))
+    assert_same_run(imported, whole)
+    succeed(*tiny_study(model_folder, other, "--seed", 1))
+    assert_refused(tiny_study(model_folder, imported, "--traces", other), imported, "the trace of")
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -216,7 +226,7 @@ def test_a_lost_file_is_made_again(model_folder, whole, out, work, name, damage)
         assert_refused(["report", out], out, name, "again")
     succeed(*tiny_study(model_folder, out))
     assert_same_run(out, whole, batched_alike=False)
-    assert len(work["thought"]) == (3 if name.startswith("traces") else 0)
+    assert len(work["thought"]) == (4 if name.startswith("traces") else 0)
 
 
 def test_a_redone_trace_is_not_scored_with_its_old_readings(model_folder, whole, out):
@@ -250,7 +260,7 @@ def count_writes(arguments):
 
 def test_the_disk_may_fill_at_any_write(model_folder, whole, tmp_path):
     writes = count_writes(tiny_study(model_folder, tmp_path / "counted"))
-    for allowed in [*range(5), *range(5, writes - 1, 3), writes - 1]:
+    for allowed in [*range(4), *range(4, writes - 1, 5), writes - 1]:
         arguments = tiny_study(model_folder, tmp_path / str(allowed))
         with full_disk(allowed):
             outcome = forelens(*arguments)

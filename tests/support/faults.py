@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -14,21 +15,23 @@ import torch
 from forelens.cli import main
 from forelens.runs.folder import RunFolder
 from tests.support.command import Outcome, forelens
+from tests.support.instruments import build_instruments, fit_and_run
 
-# Children are forked from a process that has made the slow imports, and has started no threads.
+_SLOW_IMPORTS = [
+    "pytest",
+    "forelens.cli",
+    *(f"forelens.pipeline.{name}" for name in ("running", "fitting", "steering", "thinking")),
+    "transformers.models.qwen3.modeling_qwen3",
+]
+# Children are forked from a process that has made those imports, and has started no threads.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    [
-        "pytest",
-        "forelens.pipeline.running",
-        "forelens.pipeline.fitting",
-        "transformers.models.qwen3.modeling_qwen3",
-    ]
-)
+_PROCESSES.set_forkserver_preload(_SLOW_IMPORTS)
+_ON_CPU = ("--device", "cpu")
 _SMALL_STEPS = {
     "forelens.runs.shards.FLUSH_SECONDS": 0,
     "forelens.runs.missing.SHARD_TOKENS": 150,
-    "forelens.pipeline.running.THINKING_SHARD": 3,
+    "forelens.pipeline.running.THINKING_SHARD": 4,
+    "forelens.pipeline.experimenting.MOST_ROWS": {"cpu": 2},
     "forelens.pipeline.checkpoints.LONGEST_WAIT_SECONDS": 0,
     "forelens.pipeline.checkpoints.SAVE_SECONDS": 0,
     "forelens.report.run_page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),
@@ -48,12 +51,25 @@ def in_small_steps():
 
 def tiny_study(model, out, *flags):
     """The arguments of a run that takes a fraction of a second. Later flags win."""
-    sizes = ["--limit", 8, "--max-new-tokens", 30, "--positions", 3, "--horizons", "1,8"]
-    return ["run", "--model", model, "--out", out, "--lens", "logit", *sizes, *flags]
+    sizes = ["--limit", 8, "--max-new-tokens", 28, "--positions", 3, "--horizons", "1,8"]
+    return ["run", "--model", model, "--out", out, "--lens", "logit", *_ON_CPU, *sizes, *flags]
 
 
 def tiny_fit(kind, model, corpus, out, *flags):
-    return ["fit", kind, "--model", model, "--corpus", corpus, "--out", out, "--prompts", 4, *flags]
+    files = ["--model", model, "--corpus", corpus, "--out", out]
+    return ["fit", kind, *files, *_ON_CPU, "--prompts", 4, *flags]
+
+
+def tiny_experiment(command, run, *flags):
+    """`command` is steer or thinking, and `run` a copy of `planner_run`."""
+    forced = ["--removals"] if command == "thinking" else []
+    return [command, run, *_ON_CPU, "--limit", 2, *forced, *flags]
+
+
+def planner_run(folder):
+    """A finished run of a model on which every experiment has trials."""
+    flags = ("--limit", 8, "--max-new-tokens", 40, "--horizons", "1,8", *_ON_CPU)
+    return fit_and_run(build_instruments(folder), "planner", folder / "run", *flags)
 
 
 def write_corpus(path, start=0):
@@ -70,6 +86,8 @@ def succeed(*arguments):
 @contextlib.contextmanager
 def counting_calls(places, on_call=lambda place, number: None):
     """Count the calls to each place, which is part of a "file:function", such as "scoring/"."""
+    for name in _SLOW_IMPORTS:  # Importing makes calls too, which a child would not repeat.
+        import_module(name)
     counts, places_of = Counter(), {}
 
     def trace(frame, event, argument):

@@ -93,7 +93,8 @@ def _remote_worker(
     if isinstance(sent, str):
         model = _loaded(study, sent, chat)
     elif isinstance(sent, torch.nn.Module):
-        model = _loaded(study, sent.cuda() if torch.cuda.is_available() else sent, chat)
+        on_gpu = study.device != "cpu" and torch.cuda.is_available()
+        model = _loaded(study, sent.cuda() if on_gpu else sent, chat)
     else:
         with sent.reached() as folder:
             model = _loaded(study, folder, chat)

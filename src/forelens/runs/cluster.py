@@ -57,10 +57,10 @@ def ray_pool(
     make: Callable[[], Worker], identify: Callable[[Worker], Mapping[str, str]], gpus_each: int
 ) -> Iterator["RayPool[Worker]"]:
     """Workers built by `make`, on all of which `identify` must give the same answer."""
-    actor_class = ray.remote(_Actor)
+    actor_class: Any = ray.remote(_Actor)
     actors = [actor_class.options(**place).remote() for place in places(ray.nodes(), gpus_each)]
     try:
-        notify(f"Starting {len(actors)} Ray worker{'s' * (len(actors) > 1)}.")
+        notify(f"Starting Ray workers, each as soon as its place is free: {len(actors)} in all.")
         recipe = ray.put(make)
         yield RayPool({actor.load.remote(recipe, identify): actor for actor in actors})
     finally:
@@ -196,10 +196,10 @@ class _Actor:
 
     def proceed(self, at_least: int = 1) -> tuple[list, bool]:
         """The next items, and whether they are the shard's last."""
-        items, deadline = [], time.monotonic() + BATCH_SECONDS
+        items, started = [], time.monotonic()
         for item in self._items:
             items.append(item)
-            if len(items) >= at_least and time.monotonic() >= deadline:
+            if len(items) >= at_least and time.monotonic() - started >= BATCH_SECONDS:
                 return items, False
         return items, True
 
@@ -260,11 +260,17 @@ def on_loopback() -> Iterator[None]:
 
 def _connect(address: str) -> None:
     # Declaring no TPUs spares the search for them, which asks a metadata address too.
-    local = {"include_dashboard": False, "resources": {"TPU": 0}} if address == "local" else {}
+    quiet: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
+    local = quiet if address == "local" else {}
     try:
         if address not in ("local", "auto"):
             _knock(address)
-        with on_loopback(), ExitStack() as afterwards:
+        with (
+            on_loopback(),
+            # It would print a dead node's log among the results.
+            patch("ray._private.worker.listen_error_messages", create=True),
+            ExitStack() as afterwards,
+        ):
             if threading.current_thread() is threading.main_thread():  # Ray sets its own handler.
                 afterwards.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
