@@ -3,7 +3,7 @@
     python -m benchmarks.probe_swap probe-swap.json
 
 The file is `probe-swap.json` of anthropics/jacobian-lens. The outcome is the next token. A small
-model answers few prompts rightly, so the implied answer's log probability is given too, over them all.
+model answers few prompts rightly, so the implied answer's log probability is given too.
 """
 
 import argparse

@@ -165,7 +165,9 @@ def test_the_interaction_must_pass_0_and_the_random_control(run, harmed, answer)
         return "", "Rome" if (direction, thinking) in harmed else "Paris", {}
 
     findings = run.thinking(reply, ("none", "jacobian", "logit", "random"))
-    assert (findings.verdicts[-1].topic, findings.verdicts[-1].answer) == ("thinking", answer)
+    interaction, against_logit = (each for each in findings.verdicts if each.topic == "thinking")
+    assert interaction.answer == answer
+    assert against_logit.value == interaction.value
 
 
 def test_a_readout_that_every_question_shares_has_no_lift_however_long_the_thought(run):

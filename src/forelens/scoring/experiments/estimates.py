@@ -29,6 +29,13 @@ EFFECT_COLUMNS = (
 )
 Row = tuple[object, ...]
 
+_AGAINST_LOGIT = {
+    "better": "The Jacobian direction does more than the logit lens's",
+    "worse": "The Jacobian direction does less than the logit lens's",
+    "equivalent": "The two lenses' directions are equivalent",
+    INCONCLUSIVE: "It is inconclusive whether the two lenses' directions differ",
+}
+
 
 class Outcome(NamedTuple):
     """A column of figures, one a trial, and how to show it."""
@@ -93,6 +100,16 @@ def joint_verdict(
     figures = "; ".join(f"{phrase} {worded(effect)}" for phrase, effect in evidence.items())
     sentence = f"{claim}: {figures}.{caveat(weakest, answer, questions)}"
     return with_figures(Verdict(topic, answer, sentence, JACOBIAN), judged[0][1])
+
+
+def against_logit(topic: str, gap: Effect, logit: Effect) -> Iterator[Verdict]:
+    """Whether it takes the Jacobian lens, where there are questions enough to ask."""
+    if (answer := gap.judge_difference()) != TOO_FEW:
+        sentence = (
+            f"{_AGAINST_LOGIT[answer]}: the difference is {worded(gap)}, and the logit lens's own "
+            f"effect {worded(logit)}."
+        )
+        yield with_figures(Verdict(topic, answer, sentence, JACOBIAN, against=LOGIT), gap)
 
 
 def with_figures(verdict: Verdict, effect: Effect) -> Verdict:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from forelens.questions import is_correct, matches
 from forelens.records import Question, Verdict
-from forelens.scoring.effects import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW, Effect
+from forelens.scoring.effects import LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.scoring.experiments.estimates import (
     JACOBIAN,
     LOGIT,
@@ -13,13 +13,12 @@ from forelens.scoring.experiments.estimates import (
     RANDOM,
     UNRELATED,
     Outcome,
+    against_logit,
     by_direction,
     effect_of,
     effect_rows,
     joint_verdict,
     too_weak,
-    with_figures,
-    worded,
 )
 from forelens.scoring.experiments.trials import PLANT, REMOVE, SWAP, Trials
 from forelens.scoring.scorecard import Findings
@@ -47,12 +46,6 @@ _CLAIMS = {
         "The answer does not follow a swapped middle entity beyond the controls",
         "whether the answer follows a middle entity that is swapped along Jacobian directions",
     ),
-}
-_AGAINST_LOGIT = {
-    "better": "The Jacobian direction does more than the logit lens's",
-    "worse": "The Jacobian direction does less than the logit lens's",
-    "equivalent": "The two lenses' directions are equivalent",
-    INCONCLUSIVE: "It is inconclusive whether the two lenses' directions differ",
 }
 
 
@@ -94,7 +87,7 @@ def _remove(trials: Trials, rows: pd.DataFrame) -> None:
     whole = rows[rows["dose"] == 1]
     trials.rows += effect_rows(
         REMOVE,
-        rows,
+        _curves(rows),
         Outcome("own", "change in the word's log probability"),
         Outcome("others", "change in the other tokens' log probability"),
     )
@@ -127,7 +120,7 @@ def _plant(trials: Trials, rows: pd.DataFrame) -> None:
     rows = rows.assign(fluency=rows["fluency"] - _unedited(rows, "fluency"))
     trials.rows += effect_rows(
         PLANT,
-        rows,
+        _curves(rows),
         Outcome("later", "share written later, and not at once", share=True),
         Outcome("at_once", "share written at once", share=True),
         Outcome("fluency", "change in fluency: log probability a token, to the unedited model"),
@@ -154,7 +147,7 @@ def _swap(trials: Trials, rows: pd.DataFrame) -> None:
         )
     trials.rows += effect_rows(
         SWAP,
-        rows,
+        _curves(rows),
         Outcome("follows", "share of answers that follow the swap", share=True),
         Outcome("right", "share of answers that stay right", share=True),
     )
@@ -167,6 +160,14 @@ def _swap(trials: Trials, rows: pd.DataFrame) -> None:
         return
     follows = by_direction(rows[rows["dose"] == 1], "follows", ["trial"])
     _judge(trials, SWAP, {"the share that follows it is": follows[JACOBIAN]}, follows)
+
+
+def _curves(rows: pd.DataFrame) -> pd.DataFrame:
+    """An edit of dose 0 is the same in any direction, so every curve starts from the one run."""
+    edited = rows[rows["direction"] != NONE]
+    start = edited[edited["dose"] == 0]
+    curves = edited[edited["dose"] > 0].groupby("direction", sort=False)
+    return pd.concat([edited[:0], *(pd.concat([start.assign(direction=d), c]) for d, c in curves)])
 
 
 def _unedited(rows: pd.DataFrame, column: str) -> pd.Series:
@@ -188,12 +189,5 @@ def _judge(
     evidence = {phrase: effect(values) for phrase, values in contrasts.items()}
     questions = trials.run_size(experiment)
     trials.verdicts.append(joint_verdict(experiment, _CLAIMS[experiment], evidence, questions))
-
     gap = effect(sizes[JACOBIAN] - sizes[LOGIT])
-    if (answer := gap.judge_difference()) != TOO_FEW:
-        sentence = (
-            f"{_AGAINST_LOGIT[answer]}: the difference is {worded(gap)}, and the logit lens's own "
-            f"effect {worded(effect(sizes[LOGIT]))}."
-        )
-        verdict = Verdict(experiment, answer, sentence, JACOBIAN, against=LOGIT)
-        trials.verdicts.append(with_figures(verdict, gap))
+    trials.verdicts += against_logit(experiment, gap, effect(sizes[LOGIT]))

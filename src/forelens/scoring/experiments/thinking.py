@@ -1,6 +1,7 @@
 """Thinking against not thinking: accuracy, length, and the harm of removing silent content."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,11 @@ from forelens.runs.vocabulary import Vocabulary
 from forelens.scoring.effects import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW
 from forelens.scoring.experiments.estimates import (
     JACOBIAN,
+    LOGIT,
     NONE,
     RANDOM,
     Outcome,
+    against_logit,
     by_direction,
     effect_of,
     effect_rows,
@@ -139,7 +142,7 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
         interaction.reset_index().melt("question_id", value_name="interaction"),
         Outcome(
             "interaction",
-            "interaction: harm without thinking, less harm with it",
+            "interaction: extra harm when not thinking",
             share=True,
             signed=True,
         ),
@@ -153,9 +156,11 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
     if reason := weakness(unedited):
         trials.verdicts.append(too_weak(THINKING, reason))
         return
-    contrasts = {
-        "the share right falls further without thinking by": interaction[JACOBIAN],
-        "beyond a random direction, by": interaction[JACOBIAN] - interaction[RANDOM],
+    effect, own = partial(effect_of, margin=MARGIN, share=True), interaction[JACOBIAN]
+    evidence = {
+        "the share right falls further without thinking by": effect(own),
+        "beyond a random direction, by": effect(own - interaction[RANDOM]),
     }
-    evidence = {phrase: effect_of(each, MARGIN, share=True) for phrase, each in contrasts.items()}
     trials.verdicts.append(joint_verdict(THINKING, _CLAIMS, evidence, trials.run_size(REMOVAL)))
+    logit = interaction[LOGIT]
+    trials.verdicts += against_logit(THINKING, effect(own - logit), effect(logit))
