@@ -17,6 +17,7 @@ from forelens.runs.files import write_text
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
 from forelens.runs.shards import Shards
+from forelens.runs.vocabulary import Vocabulary
 from forelens.scoring import Scorecard, read_scorecard
 from forelens.scoring.measures import FORESIGHT
 from forelens.scoring.wording import counted
@@ -67,6 +68,11 @@ class Results:
     @cached_property
     def manifest(self) -> Manifest:
         return RunFolder(self.path).read_manifest()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Turns the ids in `readings` and `traces` into text."""
+        return RunFolder(self.path).read_vocabulary()
 
     @cached_property
     def readings(self) -> pd.DataFrame:

@@ -65,7 +65,7 @@ def paged_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     step = paged_steps[query.device]
-    rows, heads, _, width = query.shape
+    rows, heads, width = query[:, :, 0].shape
     pages, group = len(step.owners), heads // key.shape[1]
     keys, values = step.pools[module.layer_idx][:, :pages]
     page, offset = step.written

@@ -1,0 +1,139 @@
+"""Every command and Python block in the manual runs, with a tiny model in place of each real one."""
+
+import csv
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import forelens as fl
+from forelens.lenses import released
+from forelens.lenses.fitting.corpus import WIKITEXT
+from forelens.models import chat
+from forelens.report.charts import export
+from forelens.study import DEFAULT_MODEL
+from tests.support.command import forelens
+from tests.support.hub import serving
+from tests.support.tiny_models import save_tiny_model, tiny_tokenizer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B")
+WORDS = ("Japan", "France", "Italy", "Rome")
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+QUESTIONS = fl.load_questions().questions
+TEXTS = [question.text for question in QUESTIONS]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stand_ins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    tokenizer = tiny_tokenizer(added=[f" {word}" for word in WORDS])
+    with serving(folder) as hub, pytest.MonkeyPatch.context() as patch:
+        for name in MODELS:
+            save_tiny_model(hub.path(name), "llama", tokenizer)
+        pq.write_table(pa.table({"text": TEXTS}), hub.path(WIKITEXT.removeprefix("hf://")))
+        lens = fl.fit_jacobian(prompts=2, out=folder / "shipped.safetensors")
+        patch.setitem(released.SHIPPED, DEFAULT_MODEL, folder / "shipped.safetensors")
+        repository = released.REPOSITORY.removeprefix("hf://")
+        fl.save_lens(lens, hub.path(f"{repository}/{released.RELEASED['Qwen/Qwen3-8B']}"))
+        patch.setitem(chat.TOKEN_BUDGETS, "prompted", 80)
+        # Drawing takes most of a small run's time, and has tests of its own.
+        patch.setattr(export, "_export", lambda *_: "")
+        yield
+
+
+@pytest.fixture(scope="module")
+def material(tmp_path_factory):
+    """The files and runs that the pages take a reader to have."""
+    folder = tmp_path_factory.mktemp("material")
+    for name in ("quiz.csv", "questions.csv"):
+        with (folder / name).open("w", newline="", encoding="utf-8") as file:
+            rows = [(question.text, question.answer) for question in QUESTIONS[:8]]
+            csv.writer(file).writerows([("question", "answer"), *rows])
+    (folder / "wikitext-2-test.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+
+    requests, results = [], []
+    for number, text in enumerate(TEXTS[:8], 1):
+        body = {"messages": [{"role": "user", "content": text}]}
+        reply = {"message": {"role": "assistant", "content": " ".join(TEXTS[8:12])}}
+        requests.append({"custom_id": str(number), "body": body})
+        response = {"status_code": 200, "body": {"choices": [reply]}}
+        results.append({"custom_id": str(number), "response": response})
+    for name, records in (("requests", requests), ("results", results)):
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+    fl.save_lens(fl.fit_jacobian(prompts=1), folder / "lens.pt")
+    for name, model in (("small", DEFAULT_MODEL), ("large", MODELS[2]), ("qwen", MODELS[2])):
+        fl.run(fl.Study(model=model, limit=8), folder / "runs" / name)
+    return folder
+
+
+def examples(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
+
+def commands(block):
+    """A cluster has tests of its own, so `--ray` is left out."""
+    for line in block.replace("\\\n", " ").splitlines():
+        words = shlex.split(re.sub(r"--ray \S+", "", line), comments=True)
+        if words and Path(words[0]).name == "forelens":
+            yield words[1:]
+
+
+def is_runnable(language, block):
+    return language == "python" or (language == "sh" and any(commands(block)))
+
+
+@pytest.fixture
+def workplace(material, tmp_path, monkeypatch):
+    shutil.copytree(material, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(is_runnable(*example) for example in examples(page))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run_in_order(page, workplace):
+    names = {}
+    for language, block in examples(page):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        elif language == "toml":
+            Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
+        elif language == "sh":
+            if script := re.search(r"^python -m (tests\.[^#\n]+)", block, re.MULTILINE):
+                module, *arguments = script[1].split()
+                with mock.patch.object(sys, "argv", [module, *arguments]):
+                    runpy.run_path(ROOT / f"{module.replace('.', '/')}.py", run_name="__main__")
+            for arguments in commands(block):
+                status, out, err = forelens(*arguments)
+                assert (status, bool(out)) == (0, True), f"{arguments}: {err}"
+
+
+def test_the_notebook_runs(workplace):
+    notebook, names = json.loads((ROOT / "docs" / "tour.ipynb").read_text(encoding="utf-8")), {}
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert "clipped" in set(names["results"].scores["lens"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
