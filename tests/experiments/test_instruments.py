@@ -12,7 +12,7 @@ from tests.support.command import forelens
 from tests.support.instruments import fit_and_run
 
 NO_CHART_FILES = (
-    "forelens.report.run_page.export_figures",
+    "forelens.report.pages.run_page.export_figures",
     lambda each, _: dict.fromkeys(each, ()),
 )
 

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from forelens.errors import ForelensError
-from forelens.questions import is_correct, read_text
+from forelens.inputs.text import read_text
+from forelens.questions import is_correct
 from forelens.records import Question
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

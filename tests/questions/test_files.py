@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 
 from forelens.errors import InputError, SettingsError
+from forelens.inputs.json_files import json_records
+from forelens.inputs.text import read_text
 from forelens.limits import QUESTION_CHARACTERS, QUESTION_FILE_BYTES
-from forelens.questions import json_records, load_questions, read_text
+from forelens.questions import load_questions
 
 PAIRS = [("Who wrote Les Misérables?", "Hugo"), ("If x is 6, what is 7x?", "42")]
 CSV = 'question,answer\nWho wrote Les Misérables?,Hugo\n"If x is 6, what is 7x?",42\n'
@@ -208,7 +210,7 @@ def test_sheet_with_a_far_cell_is_refused_before_it_is_laid_out(tmp_path):
 
 
 def test_parquet_is_measured_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("forelens.questions.files.QUESTION_FILE_BYTES", 100_000)
+    monkeypatch.setattr("forelens.questions.formats.files.QUESTION_FILE_BYTES", 100_000)
     pd.DataFrame({"question": ["x" * 1000] * 1000}).to_parquet(tmp_path / "q.parquet")
     with pytest.raises(InputError, match="unpacks to more"):
         load_questions(tmp_path / "q.parquet")

@@ -12,8 +12,8 @@ from forelens.records import Verdict
 from forelens.report import Results, write_comparison
 from forelens.report.charts.export import export_figures
 from forelens.report.charts.plots import Axis, bars, noted
-from forelens.report.gauges import gauges
-from forelens.report.palette import palette_for
+from forelens.report.content.palette import palette_for
+from forelens.report.pages.gauges import gauges
 from forelens.scoring import score_run, write_scorecard
 from tests.report.samples import HOSTILE_NAMES
 from tests.support.browser import opened

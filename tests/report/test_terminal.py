@@ -4,7 +4,7 @@ from forelens.escaping import printable
 from forelens.questions import QuestionSet
 from forelens.records import Question
 from forelens.report import Comparison, terminal
-from forelens.report.headline import headline_scores
+from forelens.report.content.headline import headline_scores
 from tests.report.samples import HOSTILE, HOSTILE_NAMES, SHOWN, make_peek
 
 

@@ -4,7 +4,8 @@ from statistics import fmean
 import pandas as pd
 import pytest
 
-from forelens.scoring import score_run, sites
+from forelens.scoring import score_run
+from forelens.scoring.material import sites
 from tests.scoring.naive_scores import NaiveRun
 from tests.support.synthetic_runs import write_synthetic_run
 

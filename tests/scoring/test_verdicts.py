@@ -2,9 +2,9 @@ import pandas as pd
 import pytest
 
 from forelens.scoring import score_run
-from forelens.scoring.effects import Effect
-from forelens.scoring.verdicts import Judge, caveat
-from forelens.scoring.wording import figure
+from forelens.scoring.verdicts.effects import Effect
+from forelens.scoring.verdicts.judge import Judge, caveat
+from forelens.scoring.verdicts.wording import figure
 from forelens.study import Study
 from tests.support.synthetic_runs import best_layer, write_synthetic_run
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from forelens.records import Question, Trace
 from forelens.runs.vocabulary import Vocabulary
+from forelens.scoring.material.readouts import Readout, Readouts
+from forelens.scoring.material.sites import Sites
 from forelens.scoring.measures import LAG_WINDOWS, Measure
-from forelens.scoring.published import published_outcomes
-from forelens.scoring.readouts import Readout, Readouts
-from forelens.scoring.sites import Sites
+from forelens.scoring.metrics.published import published_outcomes
 from forelens.scoring.words import Words
 from forelens.study import FORESIGHT_LAGS
 

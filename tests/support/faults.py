@@ -34,7 +34,7 @@ _SMALL_STEPS = {
     "forelens.pipeline.experimenting.MOST_ROWS": {"cpu": 2},
     "forelens.pipeline.checkpoints.LONGEST_WAIT_SECONDS": 0,
     "forelens.pipeline.checkpoints.SAVE_SECONDS": 0,
-    "forelens.report.run_page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),
+    "forelens.report.pages.run_page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),
 }
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from forelens.errors import InputError
 from forelens.hub import local_path
-from forelens.questions.cells import is_blank
+from forelens.inputs.cells import is_blank
+from forelens.inputs.notes import Notes
+from forelens.questions.building.rows import build_questions
 from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, listed
-from forelens.questions.files import read_rows
-from forelens.questions.notes import Notes
-from forelens.questions.rows import build_questions
+from forelens.questions.formats.files import read_rows
 from forelens.records import Question
 
 BANK = Path(__file__).with_name("bank.jsonl")

@@ -1,9 +1,8 @@
 """What people read: pages, charts and terminal output. Nothing here needs a model.
 
-results     `Results`, and the report of one run
-comparison  several runs side by side
-peek        one thought
-terminal    each of those as text
+There are three things to show: a run's `results`, a `comparison` of runs, and a `peek` at one
+thought. `content` says what is shown of them; `pages`, with their `charts` and `explorer`, and
+`terminal` draw it.
 """
 
 from forelens.report.comparison import Comparison, write_comparison

@@ -9,11 +9,11 @@ import pandas as pd
 
 from forelens.report.charts.comparison import comparison_figures
 from forelens.report.charts.export import export_figures
-from forelens.report.facts import accuracy, unverified_lenses, without_folders
-from forelens.report.headline import headline_scores
-from forelens.report.page import notebook_frame, render
+from forelens.report.content.facts import accuracy, unverified_lenses, without_folders
+from forelens.report.content.headline import headline_scores
+from forelens.report.content.wording import REASONING, with_interval
+from forelens.report.pages.rendering import notebook_frame, render
 from forelens.report.results import Results
-from forelens.report.wording import REASONING, with_interval
 from forelens.runs.files import write_text
 from forelens.scoring import compare_runs
 from forelens.scoring.measures import FORESIGHT, FREQUENT, NEXT_TOKEN, TIMING

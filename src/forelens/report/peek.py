@@ -8,11 +8,11 @@ import pandas as pd
 import pyarrow as pa
 
 from forelens.records import Question, Trace
+from forelens.report.content.facts import without_folders
+from forelens.report.content.palette import palette_for
 from forelens.report.explorer.packing import pack
 from forelens.report.explorer.thought import Thought, arrange
-from forelens.report.facts import without_folders
-from forelens.report.page import notebook_frame, render
-from forelens.report.palette import palette_for
+from forelens.report.pages.rendering import notebook_frame, render
 from forelens.runs.files import write_text
 from forelens.runs.vocabulary import Vocabulary
 from forelens.scoring.words import Words

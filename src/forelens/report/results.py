@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from forelens.records import Verdict
-from forelens.report.headline import all_verdicts
-from forelens.report.page import notebook_frame
-from forelens.report.run_page import run_page
+from forelens.report.content.headline import all_verdicts
+from forelens.report.pages.rendering import notebook_frame
+from forelens.report.pages.run_page import run_page
 from forelens.runs import tables
 from forelens.runs.files import write_text
 from forelens.runs.folder import RunFolder
@@ -20,7 +20,7 @@ from forelens.runs.shards import Shards
 from forelens.runs.vocabulary import Vocabulary
 from forelens.scoring import Scorecard, read_scorecard
 from forelens.scoring.measures import FORESIGHT
-from forelens.scoring.wording import counted
+from forelens.scoring.verdicts.wording import counted
 from forelens.study import Study
 
 

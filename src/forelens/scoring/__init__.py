@@ -1,12 +1,8 @@
 """From readings to scores, intervals and verdicts. Nothing here needs a model.
 
-`scorer` runs the steps in order:
-
-    load      survey: words, sites, donors, readouts, kinds
-    measure   published, foresight, agreement, each giving outcomes for every question
-    sum up    intervals, layers, tables, accounting
-    answer    effects, verdicts, wording
-    keep      scorecard, storage, comparison
+`scorer` runs the steps in order. A `survey` loads the run's `material` and applies the `metrics`;
+`summary` makes tables of their outcomes, and `verdicts` answers from those. The result is a
+`scorecard`, which `storage` keeps and `comparison` sets against another run's.
 """
 
 from forelens.scoring.comparison import RunComparison, compare_runs

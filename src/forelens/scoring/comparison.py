@@ -12,12 +12,12 @@ from typing import Any
 
 import pandas as pd
 
-from forelens.scoring.effects import LEAST_QUESTIONS, Effect
 from forelens.scoring.intervals import Interval, mean_interval
 from forelens.scoring.measures import FORESIGHT, OUTPUT, Measure
 from forelens.scoring.scorecard import Scorecard
-from forelens.scoring.verdicts import caveat, difference_claim
-from forelens.scoring.wording import counted, figure, lens_phrase
+from forelens.scoring.verdicts.effects import LEAST_QUESTIONS, Effect
+from forelens.scoring.verdicts.judge import caveat, difference_claim
+from forelens.scoring.verdicts.wording import counted, figure, lens_phrase
 
 _COLUMNS = [
     *("run", "lens", "against_run", "against", "metric", "horizon", "lift", "against_lift"),

@@ -6,14 +6,14 @@ import pandas as pd
 
 from forelens.errors import SettingsError
 from forelens.runs.folder import RunFolder
-from forelens.scoring import accounting, tables
-from forelens.scoring.agreement import agreement_table
 from forelens.scoring.experiments import score_experiments
-from forelens.scoring.layers import ChosenLayers, choose_layers, chosen_readouts, is_chosen
 from forelens.scoring.measures import LAG_WINDOWS, PUBLISHED_METRICS, RAW_AT_24, REPORT, margins
+from forelens.scoring.metrics.agreement import agreement_table
 from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.summary import accounting, tables
+from forelens.scoring.summary.layers import ChosenLayers, choose_layers, chosen_readouts, is_chosen
 from forelens.scoring.survey import Survey
-from forelens.scoring.verdicts import Judge
+from forelens.scoring.verdicts.judge import Judge
 from forelens.seeds import digest
 from forelens.study import Study
 

@@ -10,14 +10,14 @@ from forelens.questions import split_halves
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
 from forelens.runs.positions import read_positions
-from forelens.scoring.donors import Pools, earlier_in_trace, other_questions
-from forelens.scoring.foresight import foresight_outcomes
-from forelens.scoring.kinds import kind_labels
+from forelens.scoring.material.donors import Pools, earlier_in_trace, other_questions
+from forelens.scoring.material.kinds import kind_labels
+from forelens.scoring.material.readouts import Readouts, load_readouts
+from forelens.scoring.material.sites import Sites, Span
 from forelens.scoring.measures import FORESIGHT, REPORT, SELECT, TIMING, Measure
-from forelens.scoring.outcomes import Outcomes
-from forelens.scoring.published import published_outcomes
-from forelens.scoring.readouts import Readouts, load_readouts
-from forelens.scoring.sites import Sites, Span
+from forelens.scoring.metrics.foresight import foresight_outcomes
+from forelens.scoring.metrics.outcomes import Outcomes
+from forelens.scoring.metrics.published import published_outcomes
 from forelens.scoring.words import Words
 
 

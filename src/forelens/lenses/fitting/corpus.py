@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 
 from forelens.errors import InputError
 from forelens.hub import local_path
+from forelens.inputs.json_files import json_records
+from forelens.inputs.text import read_text
 from forelens.limits import CORPUS_FILE_BYTES, check_file
-from forelens.questions import json_records, read_text
 
 WIKITEXT = "hf://datasets/Salesforce/wikitext/wikitext-103-raw-v1/train-00000-of-00002.parquet"
 PIECE_CHARACTERS = 2000

@@ -6,9 +6,9 @@ import pandas as pd
 
 from forelens.report.charts.plots import Chart, bars, lines
 from forelens.report.charts.study import LIFT, as_lift
-from forelens.report.headline import headline_scores
-from forelens.report.palette import palette_for
-from forelens.report.wording import METRICS
+from forelens.report.content.headline import headline_scores
+from forelens.report.content.palette import palette_for
+from forelens.report.content.wording import METRICS
 from forelens.scoring.measures import ALL_KINDS, BASELINES, FORESIGHT, OUTPUT, REPORT, TIMING
 from forelens.scoring.scorecard import Scorecard
 

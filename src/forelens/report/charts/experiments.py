@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from forelens.report.charts.plots import Axis, Chart, bars, lines, noted
-from forelens.report.palette import palette_for
+from forelens.report.content.palette import palette_for
 from forelens.scoring.scorecard import Scorecard
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import pandas as pd
 
 from forelens.escaping import printable
-from forelens.report.palette import Palette
-from forelens.report.wording import with_interval
+from forelens.report.content.palette import Palette
+from forelens.report.content.wording import with_interval
 
 Spec = dict[str, Any]
 

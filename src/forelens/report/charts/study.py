@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from forelens.report.charts.plots import Axis, Chart, bars, lines, noted
-from forelens.report.headline import headline_scores
-from forelens.report.palette import Palette
-from forelens.report.slider import SLIDER_METRICS
-from forelens.report.wording import METRICS, figure, lift_phrase
+from forelens.report.content.headline import SLIDER_METRICS, headline_scores
+from forelens.report.content.palette import Palette
+from forelens.report.content.wording import METRICS, figure, lift_phrase
 from forelens.scoring.measures import (
     ALL_KINDS,
     BASELINES,

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from forelens.escaping import printable
 from forelens.records import Question, Trace
 from forelens.runs.vocabulary import Vocabulary
+from forelens.scoring.material.readouts import Readout
 from forelens.scoring.measures import OUTPUT
-from forelens.scoring.readouts import Readout
 from forelens.scoring.words import Words
 from forelens.study import FORESIGHT_LAGS, TOP_K
 

@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from forelens.records import Verdict
-from forelens.scoring.effects import INCONCLUSIVE, TOO_FEW, Effect
 from forelens.scoring.intervals import mean_interval
-from forelens.scoring.verdicts import caveat
-from forelens.scoring.wording import figure
+from forelens.scoring.verdicts.effects import INCONCLUSIVE, TOO_FEW, Effect
+from forelens.scoring.verdicts.judge import caveat
+from forelens.scoring.verdicts.wording import figure
 
 JACOBIAN, LOGIT, UNRELATED, RANDOM, NONE = "jacobian", "logit", "unrelated", "random", "none"
 TOO_WEAK = "model too weak"

@@ -21,11 +21,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from forelens.questions.numbers import NUMBER, as_number, value_of
+from forelens.questions.grading.numbers import NUMBER, as_number, value_of
 from forelens.records import Verdict
 from forelens.runs.vocabulary import Vocabulary
-from forelens.scoring.donors import Pools
-from forelens.scoring.effects import INCONCLUSIVE, TOO_FEW
 from forelens.scoring.experiments.estimates import (
     JACOBIAN,
     LOGIT,
@@ -36,7 +34,9 @@ from forelens.scoring.experiments.estimates import (
     worded,
 )
 from forelens.scoring.experiments.trials import MODES, Trials
-from forelens.scoring.verdicts import caveat
+from forelens.scoring.material.donors import Pools
+from forelens.scoring.verdicts.effects import INCONCLUSIVE, TOO_FEW
+from forelens.scoring.verdicts.judge import caveat
 from forelens.study import FORESIGHT_LAGS
 
 READABILITY = "readability"

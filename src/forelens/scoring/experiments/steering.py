@@ -5,7 +5,6 @@ import pandas as pd
 
 from forelens.questions import is_correct, matches
 from forelens.records import Question, Verdict
-from forelens.scoring.effects import LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.scoring.experiments.estimates import (
     JACOBIAN,
     LOGIT,
@@ -22,7 +21,8 @@ from forelens.scoring.experiments.estimates import (
 )
 from forelens.scoring.experiments.trials import PLANT, REMOVE, SWAP, Trials
 from forelens.scoring.scorecard import Findings
-from forelens.scoring.wording import counted
+from forelens.scoring.verdicts.effects import LEAST_QUESTIONS, TOO_FEW, Effect
+from forelens.scoring.verdicts.wording import counted
 from forelens.study import FORESIGHT_LAGS
 
 PLANT_LAGS = range(FORESIGHT_LAGS.start, 49)

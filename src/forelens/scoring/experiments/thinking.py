@@ -9,7 +9,6 @@ import pandas as pd
 from forelens.questions import is_correct
 from forelens.records import Question, Verdict
 from forelens.runs.vocabulary import Vocabulary
-from forelens.scoring.effects import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW
 from forelens.scoring.experiments.estimates import (
     JACOBIAN,
     LOGIT,
@@ -28,7 +27,8 @@ from forelens.scoring.experiments.estimates import (
 from forelens.scoring.experiments.readability import add_readability
 from forelens.scoring.experiments.trials import MODES, REMOVAL, THINKING, Trials
 from forelens.scoring.scorecard import Findings
-from forelens.scoring.wording import counted, listed
+from forelens.scoring.verdicts.effects import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW
+from forelens.scoring.verdicts.wording import counted, listed
 
 MODE_NAMES = {True: "thinking", False: "not thinking"}
 MARGIN = 0.1

@@ -11,7 +11,7 @@ from forelens.scoring.experiments.estimates import EFFECT_COLUMNS, Row
 from forelens.scoring.measures import REPORT
 from forelens.scoring.scorecard import Findings
 from forelens.scoring.survey import Survey
-from forelens.scoring.wording import counted
+from forelens.scoring.verdicts.wording import counted
 
 STEERING, THINKING = "steering", "thinking"
 REMOVE, PLANT, SWAP = "remove", "plant", "swap"

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from forelens.errors import InputError
+from forelens.inputs.cells import CellError, as_text
+from forelens.inputs.json_files import json_records
+from forelens.inputs.messages import Turn, read_turns
+from forelens.inputs.notes import Notes
 from forelens.limits import TRACE_FILE_BYTES
-from forelens.questions import json_records
-from forelens.questions.cells import CellError, as_text
-from forelens.questions.notes import Notes
-from forelens.questions.prompts import Turn, read_turns
 
 Record = dict[str, Any]
 

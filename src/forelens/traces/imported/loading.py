@@ -7,8 +7,8 @@ from pathlib import Path
 
 from forelens.errors import InputError
 from forelens.hub import local_path
+from forelens.inputs.notes import Notes
 from forelens.models.chat import Chat
-from forelens.questions.notes import Notes
 from forelens.records import Question, Trace
 from forelens.runs.folder import RunFolder
 from forelens.traces.imported.formats import Reply, Request, TraceFiles

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forelens.errors import InputError
+from forelens.inputs.notes import Notes
 from forelens.models.chat import Chat
-from forelens.questions.notes import Notes
 from forelens.records import Question, Trace
 from forelens.traces.imported.formats import Reply, Request
 

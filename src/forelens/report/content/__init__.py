@@ -1,0 +1,1 @@
+"""What pages, charts and the terminal all show: the same figures, words and colours."""

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages: their templates, their assets, and what fills them."""

@@ -1,0 +1,1 @@
+"""The metrics, each of which gives a figure for every question."""

@@ -1,0 +1,1 @@
+"""From the questions' outcomes to tables, chosen layers, and counts of what was left out."""

@@ -1,0 +1,1 @@
+"""From intervals to answers, and from answers to sentences."""
