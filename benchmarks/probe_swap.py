@@ -24,7 +24,7 @@ from forelens.experiments.trials import Trial, with_controls
 from forelens.lenses.interface import Lens, LogitLens
 from forelens.models.chat import Chat
 from forelens.models.model import Model
-from forelens.pipeline.editing import Steerer
+from forelens.pipeline.steerer import Steerer
 from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, effect_of
 from forelens.scoring.experiments.trials import SWAP
 from forelens.scoring.words import Words

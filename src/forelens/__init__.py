@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from forelens.lenses.loading import load_lens
     from forelens.lenses.saving import save_lens
     from forelens.models.loading import load_model
-    from forelens.pipeline.editing import Steerer
     from forelens.pipeline.fitting import fit_jacobian, fit_tuned
     from forelens.pipeline.peeking import peek
     from forelens.pipeline.reporting import compare, rescore
     from forelens.pipeline.running import run
     from forelens.pipeline.stages import generate, read
+    from forelens.pipeline.steerer import Steerer
     from forelens.pipeline.steering import steer
     from forelens.pipeline.thinking import thinking
     from forelens.questions import load_questions
@@ -31,7 +31,7 @@ _PUBLIC = {
     "lenses.loading": ["load_lens"],
     "lenses.saving": ["save_lens"],
     "models.loading": ["load_model"],
-    "pipeline.editing": ["Steerer"],
+    "pipeline.steerer": ["Steerer"],
     "pipeline.fitting": ["fit_jacobian", "fit_tuned"],
     "pipeline.peeking": ["peek"],
     "pipeline.reporting": ["compare", "rescore"],

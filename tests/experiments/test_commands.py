@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import forelens as fl
-from forelens.pipeline import experimenting
+from forelens.pipeline import lab
 from forelens.runs.folder import RunFolder
 from forelens.runs.pools import LocalPool
 from forelens.scoring import scorer
@@ -42,7 +42,7 @@ def shards(monkeypatch):
                 yield result
 
     monkeypatch.setattr(LocalPool, "map", counted_map)
-    monkeypatch.setattr(experimenting, "MOST_ROWS", {"cpu": 4})
+    monkeypatch.setattr(lab, "MOST_ROWS", {"cpu": 4})
     with in_small_steps():
         yield done
 

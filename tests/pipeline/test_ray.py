@@ -31,6 +31,7 @@ from tests.support.tiny_models import tiny_network, tiny_tokenizer
 ray = pytest.importorskip("ray")
 
 from forelens.runs import cluster  # noqa: E402
+from forelens.runs.cluster import placing, shipping  # noqa: E402
 from tests.support.ray_nodes import Nodes, fatal_on, losing, private_ray, wait_for_all  # noqa: E402
 
 DEATH = "A Ray worker has died"
@@ -68,14 +69,14 @@ def test_a_run_loses_a_node_thinking_and_another_reading(nodes, model_folder, tm
     succeed(*tiny_fit("jacobian", model_folder, corpus, lens))
     succeed(*tiny_study(model_folder, tmp_path / "alone", "--lens", lens))
 
-    def unshared(folder, listing=cluster._listing):
+    def unshared(folder, listing=shipping._listing):
         """As if the nodes had other files under the model's path."""
         return {name: (size, 0) for name, (size, _) in listing(folder).items()}
 
     spread = tiny_study(model_folder, tmp_path / "spread", "--lens", lens, "--ray", nodes.address)
     with (
         losing(nodes.add(), nodes.add()),
-        mock.patch.object(cluster, "_listing", unshared),
+        mock.patch.object(shipping, "_listing", unshared),
         mock.patch("forelens.models.loading._load_network", side_effect=AssertionError),
     ):
         outcome = succeed(*spread)
@@ -201,7 +202,7 @@ def test_places_follow_the_hardware():
             {"NodeID": f"{number + 1:056}", "Alive": bool(held), "Resources": held or {"GPU": 8}}
             for number, held in enumerate(resources)
         ]
-        return [(p["num_cpus"], p["num_gpus"]) for p in cluster.places(nodes, gpus_each)]
+        return [(p["num_cpus"], p["num_gpus"]) for p in placing.places(nodes, gpus_each)]
 
     mixed, dead = [{"CPU": 4}, {"CPU": 8, "GPU": 2}], None
     assert counts(1, *mixed, dead) == [(0, 1), (0, 1)]
@@ -216,7 +217,7 @@ def test_a_folder_is_copied_only_where_it_differs(pool_of, tmp_path):
     folder = cluster.DriverFolder.at(tmp_path)
 
     def look(worker, folder):
-        cluster.CHUNK_BYTES = 2
+        shipping.CHUNK_BYTES = 2
         with folder.reached() as path:
             yield path, (path / "weights").read_bytes()
 

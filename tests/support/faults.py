@@ -31,7 +31,7 @@ _SMALL_STEPS = {
     "forelens.runs.shards.FLUSH_SECONDS": 0,
     "forelens.runs.missing.SHARD_TOKENS": 150,
     "forelens.pipeline.running.THINKING_SHARD": 4,
-    "forelens.pipeline.experimenting.MOST_ROWS": {"cpu": 2},
+    "forelens.pipeline.lab.MOST_ROWS": {"cpu": 2},
     "forelens.pipeline.checkpoints.LONGEST_WAIT_SECONDS": 0,
     "forelens.pipeline.checkpoints.SAVE_SECONDS": 0,
     "forelens.report.pages.run_page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),

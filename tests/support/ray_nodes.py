@@ -12,7 +12,9 @@ from unittest import mock
 import ray
 from ray.cluster_utils import Cluster
 
-from forelens.runs import cluster
+from forelens.runs.cluster import pool as pool_module
+from forelens.runs.cluster.connecting import on_loopback
+from forelens.runs.cluster.pool import RayPool
 
 # Ray reads the token once in a process.
 _TOKEN = secrets.token_hex()
@@ -43,7 +45,7 @@ class Nodes:
         self.address = self._cluster.address
 
     def add(self, **resources):
-        with cluster.on_loopback():
+        with on_loopback():
             return self._cluster.add_node(resources={"TPU": 0}, **_QUIET, **resources)
 
     def shrink(self):
@@ -57,7 +59,7 @@ class Nodes:
         self._cluster.shutdown()
 
 
-def wait_for_all(pool, plain_map=cluster.RayPool.map):
+def wait_for_all(pool, plain_map=RayPool.map):
     """Return once every worker has loaded: each takes a shard, and holds it until all have one."""
     with tempfile.TemporaryDirectory() as folder:
         size = pool.size
@@ -78,7 +80,7 @@ def fatal_on(node, work):
     def doomed(worker, shard):
         here = ray.get_runtime_context().get_node_id() == node_id
         if here:
-            cluster.BATCH_SECONDS = 0
+            pool_module.BATCH_SECONDS = 0
         yield from work(worker, shard)
         if here:
             os.kill(raylet, signal.SIGKILL)
@@ -90,7 +92,7 @@ def fatal_on(node, work):
 @contextlib.contextmanager
 def losing(*nodes):
     """Each stage that has a shard for every worker loses the next of these nodes."""
-    waiting, plain_map = list(nodes), cluster.RayPool.map
+    waiting, plain_map = list(nodes), RayPool.map
 
     def losing_map(pool, work, shards):
         shards = list(shards)
@@ -99,5 +101,5 @@ def losing(*nodes):
             work = fatal_on(waiting.pop(0), work)
         return plain_map(pool, work, shards)
 
-    with mock.patch.object(cluster.RayPool, "map", losing_map):
+    with mock.patch.object(RayPool, "map", losing_map):
         yield

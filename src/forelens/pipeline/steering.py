@@ -13,7 +13,7 @@ from forelens.experiments.design import Design, state_norms
 from forelens.experiments.lexicon import Lexicon
 from forelens.experiments.steering import SWAP_TOKENS, run_trials
 from forelens.experiments.trials import REMOVALS_A_QUESTION, WINDOW, Trial
-from forelens.pipeline.experimenting import (
+from forelens.pipeline.lab import (
     DEFAULT_LIMIT,
     Lab,
     Resources,

@@ -19,7 +19,7 @@ from forelens.experiments.thinking import (
     run_modes,
     run_removals,
 )
-from forelens.pipeline.experimenting import (
+from forelens.pipeline.lab import (
     DEFAULT_LIMIT,
     Lab,
     Resources,
