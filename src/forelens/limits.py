@@ -13,6 +13,8 @@ CORPUS_FILE_BYTES = 2 * GIB
 LENS_FILE_BYTES = 64 * GIB
 QUESTION_CHARACTERS = 1_000_000
 NESTING_DEPTH = 64
+# Compressed formats can describe far more cells than they have bytes.
+QUESTION_FILE_CELLS = QUESTION_FILE_BYTES // 16
 
 
 def check_file(
@@ -26,4 +28,21 @@ def check_file(
         raise failure(
             f"{path} holds {size / MIB:,.0f} MiB, and a {what} may hold {limit / MIB:,.0f} MiB. "
             "Use a part of it."
+        )
+
+
+def check_unpacked(
+    path: Path, size: int, limit: int, failure: type[ForelensError] = InputError
+) -> None:
+    """Refuse a compressed file whose contents take `size` bytes, if that is over `limit`."""
+    if size > limit:
+        raise failure(f"{path} unpacks to more than {limit / MIB:,.0f} MiB. Use a part of it.")
+
+
+def check_version(what: object, version: int, newest: int, failure: type[ForelensError]) -> None:
+    """Refuse `what`, a file or a run, if its format is newer than the `newest` that is known."""
+    if version > newest:
+        raise failure(
+            f"{what} is from a newer forelens: it has format version {version}, and this one "
+            f"reads up to {newest}. Upgrade forelens to open it."
         )

@@ -210,7 +210,7 @@ def test_sheet_with_a_far_cell_is_refused_before_it_is_laid_out(tmp_path):
 
 
 def test_parquet_is_measured_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("forelens.questions.formats.files.QUESTION_FILE_BYTES", 100_000)
+    monkeypatch.setattr("forelens.questions.formats.parquet.QUESTION_FILE_BYTES", 100_000)
     pd.DataFrame({"question": ["x" * 1000] * 1000}).to_parquet(tmp_path / "q.parquet")
     with pytest.raises(InputError, match="unpacks to more"):
         load_questions(tmp_path / "q.parquet")

@@ -6,10 +6,6 @@ import re
 from typing import Any, NamedTuple
 
 from forelens.errors import InputError
-from forelens.limits import QUESTION_FILE_BYTES
-
-# Compressed formats can describe far more cells than they have bytes.
-MOST_CELLS = QUESTION_FILE_BYTES // 16
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _LIST_ITEM = re.compile(rf"{_QUOTED}|-?[\d.]++")

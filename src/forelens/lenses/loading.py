@@ -17,7 +17,7 @@ from forelens.errors import LensError
 from forelens.hub import local_path
 from forelens.lenses.interface import FittedLens, JacobianLens, TunedLens
 from forelens.lenses.released import variant_of_file
-from forelens.limits import GIB, LENS_FILE_BYTES, check_file
+from forelens.limits import LENS_FILE_BYTES, check_file, check_unpacked, check_version
 
 FORMAT = "forelens lens"
 FORMAT_VERSION = 1
@@ -51,8 +51,8 @@ def read_torch_file(path: Path) -> Any:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                if sum(entry.file_size for entry in archive.infolist()) > LENS_FILE_BYTES:
-                    raise LensError(f"{path} unpacks to over {LENS_FILE_BYTES // GIB} GiB.")
+                size = sum(entry.file_size for entry in archive.infolist())
+            check_unpacked(path, size, LENS_FILE_BYTES, LensError)
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise LensError(
@@ -144,11 +144,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _check_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise LensError(
-            f"{path} has format version {version}, and this forelens reads up to "
-            f"{FORMAT_VERSION}. Upgrade forelens to open it."
-        )
+    check_version(path, version, FORMAT_VERSION, LensError)
 
 
 def _check_matrices(lens: FittedLens, path: Path) -> None:

@@ -16,6 +16,7 @@ from forelens.lenses.loading import (
     read_torch_file,
 )
 from forelens.lenses.saving import write_torch_file
+from forelens.limits import check_version
 from forelens.runs.continuing import refuse_changes
 from forelens.runs.files import exclusively, set_aside
 
@@ -78,8 +79,7 @@ def checkpoint_for(out: Path | None) -> Iterator[Checkpoint]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         stored = read_torch_file(path)
-        if stored["provenance"]["format_version"] > FORMAT_VERSION:
-            raise RunError(f"{path} is from a newer forelens. Upgrade forelens to go on with it.")
+        check_version(path, stored["provenance"]["format_version"], FORMAT_VERSION, RunError)
         if "settings" in stored:
             return stored
     except (LensError, LookupError, TypeError):

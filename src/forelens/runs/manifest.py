@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from forelens.errors import RunError
+from forelens.limits import check_version
 from forelens.study import Study
 
 FORMAT = "forelens run"
@@ -70,11 +71,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        if stored["format_version"] > FORMAT_VERSION:
-            raise RunError(
-                f"This run has format version {stored['format_version']}, and this forelens "
-                f"reads up to {FORMAT_VERSION}. Upgrade forelens to open it."
-            )
+        check_version("This run", stored["format_version"], FORMAT_VERSION, RunError)
         return cls(
             study=Study(**stored["study"]),
             model=ModelRecord(**stored["model"]),

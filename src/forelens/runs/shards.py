@@ -8,11 +8,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from forelens.errors import RunError
+from forelens.limits import MIB
 from forelens.records import TraceKey
 from forelens.runs.files import DAMAGED_PARQUET, read_parquet, set_aside, write_parquet
 
 FLUSH_SECONDS = 5
-FLUSH_BYTES = 32 * 2**20
+FLUSH_BYTES = 32 * MIB
 TRACE_KEY = ["question_id", "sample"]
 
 

@@ -4,18 +4,16 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from forelens.errors import InputError
-from forelens.inputs.cells import MOST_CELLS, Row, flattened
+from forelens.inputs.cells import Row
 from forelens.inputs.notes import Notes
 from forelens.inputs.text import read_text
-from forelens.limits import MIB, QUESTION_FILE_BYTES, check_file
+from forelens.limits import QUESTION_FILE_BYTES, check_file
 from forelens.questions.columns import header_score
 from forelens.questions.formats.delimited import best_separator, numbered_lines, split_cells
 from forelens.questions.formats.documents import json_rows
 from forelens.questions.formats.grids import grid_rows
+from forelens.questions.formats.parquet import parquet_rows
 from forelens.questions.formats.workbooks import read_sheet
 
 _WHAT = "question file"
@@ -38,7 +36,7 @@ def read_rows(path: Path, sheet: str | None, named: Mapping[str, str], notes: No
     if sheet is not None:
         raise InputError(f"{path} is not a workbook, so it has no sheets. Leave out --sheet.")
     if suffix == ".parquet":
-        return _parquet_rows(path)
+        return parquet_rows(path)
     text, encoding = read_text(path, QUESTION_FILE_BYTES, _WHAT)
     if not encoding.startswith("utf") and not text.isascii():
         notes.add(f"Decoded as {encoding}. If letters look wrong, save the file as UTF-8.")
@@ -54,28 +52,3 @@ def read_rows(path: Path, sheet: str | None, named: Mapping[str, str], notes: No
     if header_score([lines[0][1]], {}):
         notes.count("Headings skipped", lines.pop(0)[0])
     return [Row(place, {"question": line}) for place, line in lines]
-
-
-def _parquet_rows(path: Path) -> list[Row]:
-    too_large = InputError(
-        f"{path} unpacks to more than {QUESTION_FILE_BYTES // MIB} MiB or {MOST_CELLS:,} cells. "
-        "Use a part of it."
-    )
-    try:
-        with pq.ParquetFile(path) as file:
-            groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-            cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-            if cells > MOST_CELLS or sum(g.total_byte_size for g in groups) > QUESTION_FILE_BYTES:
-                raise too_large
-            # Repeated values are stored once, so only decoding shows their size.
-            batches, size = [], 0
-            for batch in file.iter_batches(batch_size=256):
-                batches.append(batch)
-                if (size := size + batch.nbytes) > QUESTION_FILE_BYTES:
-                    raise too_large
-        records = [record for batch in batches for record in batch.to_pylist()]
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise InputError(
-            f"Can't read {path} as Parquet ({error}). Check that it is complete."
-        ) from error
-    return [Row(f"row {number}", flattened(record)) for number, record in enumerate(records, 1)]

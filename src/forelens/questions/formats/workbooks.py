@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from forelens.errors import InputError
-from forelens.inputs.cells import MOST_CELLS, as_text
+from forelens.inputs.cells import as_text
 from forelens.inputs.notes import Notes
-from forelens.limits import MIB, QUESTION_FILE_BYTES
+from forelens.limits import QUESTION_FILE_BYTES, QUESTION_FILE_CELLS, check_unpacked
 from forelens.questions.formats.grids import Grid, find_header
 
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^<>]*(?<!/)>')
@@ -76,10 +76,8 @@ def _chosen_sheet(
 def _inspect_archive(path: Path, notes: Notes) -> None:
     """Find what the reader doesn't report: sizes that would exhaust it, and uncomputed cells."""
     with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > QUESTION_FILE_BYTES:
-            raise InputError(
-                f"{path} unpacks to more than {QUESTION_FILE_BYTES // MIB} MiB. Use a part of it."
-            )
+        size = sum(member.file_size for member in archive.infolist())
+        check_unpacked(path, size, QUESTION_FILE_BYTES)
         cells = 0
         for name in archive.namelist():
             if name.startswith("xl/worksheets/"):
@@ -90,9 +88,9 @@ def _inspect_archive(path: Path, notes: Notes) -> None:
                         "Formulas read as empty, until a spreadsheet program saves their values",
                         cell.decode(),
                     )
-    if cells > MOST_CELLS:
+    if cells > QUESTION_FILE_CELLS:
         raise InputError(
-            f"The sheets of {path} span more than {MOST_CELLS:,} cells. "
+            f"The sheets of {path} span more than {QUESTION_FILE_CELLS:,} cells. "
             "Delete stray cells far from the table, or use a part of it."
         )
 
