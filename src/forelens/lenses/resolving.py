@@ -11,8 +11,9 @@ from forelens.lenses.interface import FittedLens, Lens
 from forelens.lenses.loading import load_lens
 from forelens.lenses.ownership import check_name
 from forelens.lenses.released import SHIPPED, UNREADABLE, known_model, ready_source
+from forelens.names import BASELINES, LOGIT
 
-RESERVED_NAMES = ("logit", "output", "next-token", "frequent")
+RESERVED_NAMES = (LOGIT, *BASELINES)
 
 _NAMED = re.compile(r"([^=/\\]+)=(.+)")
 
@@ -20,7 +21,7 @@ _NAMED = re.compile(r"([^=/\\]+)=(.+)")
 def resolve_lenses(requests: Sequence[Any], model: str) -> list[Lens]:
     """Every lens but the logit lens, which is always read and needs only the model's depth."""
     unique = {id(each) if not isinstance(each, str) else each: each for each in requests}
-    lenses = [_resolve(request, model) for request in unique.values() if request != "logit"]
+    lenses = [_resolve(request, model) for request in unique.values() if request != LOGIT]
     for name, count in Counter([*RESERVED_NAMES, *(lens.name for lens in lenses)]).items():
         if count > 1:
             raise LensError(f"The name {name!r} is taken. Give each lens its own: NAME=SOURCE.")
@@ -47,7 +48,7 @@ def _load(request: str, model: str) -> FittedLens:
         lens = load_lens(_ready(model))
         if known_model(model) in SHIPPED:
             lens.source = source  # Its path depends on the installation.
-    elif source == "logit":
+    elif source == LOGIT:
         raise LensError("The logit lens is always read, under its own name. Leave it out.")
     elif source == "tuned" and not Path(source).exists():
         raise _unfitted("tuned", model)

@@ -16,6 +16,7 @@ from forelens.lenses.interface import JacobianLens, TunedLens
 from forelens.pipeline.fit_setup import Corpus, Fit
 from forelens.pipeline.workers import Worker
 from forelens.progress import notify, progress_bar
+from forelens.runs.continuing import would_mix
 from forelens.seeds import digest
 from forelens.study import DEFAULT_MODEL, require_whole
 
@@ -117,9 +118,9 @@ def fit_tuned(
 
 def _check_prompts(done: list[str], wanted: list[str]) -> None:
     if done[: len(wanted)] != wanted[: len(done)]:
-        raise RunError(
-            "Going on would mix results: the corpus is not the one that this fit began with. "
-            "Restore it, or use another --out."
+        raise would_mix(
+            "the corpus is not the one that this fit began with",
+            "Restore it, or use another --out.",
         )
     if len(done) > len(wanted):
         raise RunError(

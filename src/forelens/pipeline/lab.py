@@ -18,6 +18,7 @@ from forelens.lenses.resolving import resolve_lenses
 from forelens.models.chat import Chat
 from forelens.models.decoding.loop import MOST_ROWS
 from forelens.models.loading import model_name
+from forelens.names import REPORT
 from forelens.pipeline.planning import with_stored_lenses
 from forelens.pipeline.workers import Worker, chat_for, describe, start_workers
 from forelens.progress import progress_bar
@@ -29,7 +30,6 @@ from forelens.runs.manifest import Manifest
 from forelens.runs.missing import stored_keys
 from forelens.runs.pools import Pool
 from forelens.scoring import score_run
-from forelens.scoring.measures import REPORT
 from forelens.study import Study
 from forelens.traces.thinking import settled
 

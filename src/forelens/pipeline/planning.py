@@ -8,10 +8,11 @@ from forelens.errors import LensError, RunError
 from forelens.lenses.interface import Lens
 from forelens.lenses.resolving import resolve_lenses
 from forelens.models.chat import Chat
+from forelens.names import LOGIT
 from forelens.progress import notify
 from forelens.questions import load_questions, take_evenly
 from forelens.records import Question, Trace
-from forelens.runs.continuing import joined_questions, joined_study
+from forelens.runs.continuing import joined_questions, joined_study, would_mix
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
 from forelens.runs.missing import missing_readings, stored_keys, stored_traces
@@ -63,7 +64,7 @@ def with_stored_lenses(
     """`given`, and the `needed` lenses of a run, loaded again from where they came."""
     lenses = list(given)
     for record in manifest.lenses:
-        if record.name not in needed or record.name in ("logit", *(lens.name for lens in given)):
+        if record.name not in needed or record.name in (LOGIT, *(lens.name for lens in given)):
             continue
         try:
             if record.source is None:
@@ -131,8 +132,8 @@ def _not_stored(folder: RunFolder, imported: Sequence[Trace]) -> list[Trace]:
     stored = {trace.key: trace for trace in folder.read_traces()} if imported else {}
     for trace in imported:
         if stored.get(trace.key, trace) != trace:
-            raise RunError(
-                f"Going on would mix results: the trace of question {trace.question_id} is not "
-                "the one that this run holds. Use another --out."
+            raise would_mix(
+                f"the trace of question {trace.question_id} is not the one that this run holds",
+                "Use another --out.",
             )
     return [trace for trace in imported if trace.key not in stored]

@@ -1,5 +1,6 @@
 """`forelens run`: questions, traces, readings, scores, report."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import pyarrow as pa
 from forelens.lenses.reading import read_traces
 from forelens.lenses.resolving import resolve_lenses
 from forelens.models.loading import model_name
+from forelens.names import OUTPUT
 from forelens.pipeline.planning import Plan, plan_run
 from forelens.pipeline.reporting import score_and_report
 from forelens.pipeline.workers import Worker, chat_for, describe, library_versions, start_workers
@@ -80,7 +82,7 @@ def _manifest(plan: Plan, pool: Pool[Worker]) -> Manifest:
 
 def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
     wanted = plan.to_think
-    size = max(1, min(THINKING_SHARD, -(-len(wanted) // pool.size)))
+    size = max(1, min(THINKING_SHARD, math.ceil(len(wanted) / pool.size)))
     shards = (wanted[start : start + size] for start in range(0, len(wanted), size))
     due = {(question.id, sample) for question, sample in wanted}
     total = len(plan.questions) * plan.study.samples if wanted else 0
@@ -97,7 +99,7 @@ def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
 
 
 def _store_readings(folder: RunFolder, pool: Pool[Worker], manifest: Manifest) -> None:
-    names = [*(lens.name for lens in manifest.lenses), "output"]
+    names = [*(lens.name for lens in manifest.lenses), OUTPUT]
     missing = partial(missing_readings, folder, names, manifest.study.reach)
     total = sum(len(shard.traces) for shard in missing())
     with folder.readings.appending() as append, progress_bar("Reading", total) as advance:

@@ -13,6 +13,7 @@ from forelens.experiments.design import Design, state_norms
 from forelens.experiments.lexicon import Lexicon
 from forelens.experiments.steering import SWAP_TOKENS, run_trials
 from forelens.experiments.trials import REMOVALS_A_QUESTION, WINDOW, Trial
+from forelens.names import SELECT
 from forelens.pipeline.lab import (
     DEFAULT_LIMIT,
     Lab,
@@ -29,7 +30,6 @@ from forelens.report import Results
 from forelens.runs.folder import RunFolder
 from forelens.scoring.experiments.steering import can_swap
 from forelens.scoring.experiments.trials import PLANT, REMOVE, STEERING, SWAP
-from forelens.scoring.measures import SELECT
 from forelens.scoring.words import Words
 from forelens.study import Study, require_choice, require_whole
 

@@ -94,7 +94,7 @@ def assign_roles(rows: Sequence[Row], named: Mapping[str, str], path: Path) -> R
     if not roles["question"]:
         raise InputError(
             f"{path} has no column that is named like a question and holds text. "
-            f"Give --question-column one of: {listed(names)}."
+            f"Give --question-column one of: {quoted(names)}."
         )
     _keep_answers_hidden(roles, path)
     # These describe a column that may be switched off.
@@ -111,7 +111,7 @@ def _named_column(role: str, column: str, names: list[str], path: Path) -> list[
     if len(alike) == 1 or column == _NO_COLUMN:
         return alike
     raise InputError(
-        f"{path} has no column {column!r}. Give {_flag(role)} one of: {listed(names)}."
+        f"{path} has no column {column!r}. Give {_flag(role)} one of: {quoted(names)}."
     )
 
 
@@ -131,7 +131,7 @@ def _recognised(role: str, names: list[str], rows: Sequence[Row], path: Path) ->
         columns = [name for name in columns if _can_serve(role, name, rows)]
         if len(columns) > 1 and any(_disagree(row, columns) for row in rows):
             raise InputError(
-                f"More than one column of {path} could hold the {role}: {listed(columns)}. "
+                f"More than one column of {path} could hold the {role}: {quoted(columns)}. "
                 f"Choose with {_flag(role)}."
             )
         if columns:
@@ -164,5 +164,5 @@ def _flag(role: str) -> str:
     return f"--{role}-column" if role in _FLAGGED_ROLES else f"the setting columns.{role}"
 
 
-def listed(names: list[str]) -> str:
+def quoted(names: list[str]) -> str:
     return ", ".join(f"{name!r:.50}" for name in names[:40])

@@ -9,7 +9,7 @@ from forelens.hub import local_path
 from forelens.inputs.cells import is_blank
 from forelens.inputs.notes import Notes
 from forelens.questions.building.rows import build_questions
-from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, listed
+from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, quoted
 from forelens.questions.formats.files import read_rows
 from forelens.records import Question
 
@@ -61,4 +61,4 @@ def _note_roles(roles: Roles, names: list[str], notes: Notes) -> None:
         notes.add("There is no id column, so the questions are numbered in order.")
     used = {name for columns in roles.values() for name in columns}
     if unused := [name for name in names if name not in used]:
-        notes.add(f"Columns not used: {listed(unused)}.")
+        notes.add(f"Columns not used: {quoted(unused)}.")

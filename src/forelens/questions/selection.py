@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from forelens.names import REPORT, SELECT
 from forelens.records import Question
 from forelens.seeds import seed_for
 
-_HALVES = ("select", "report")
+_HALVES = (SELECT, REPORT)
 
 
 def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Question]:

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from forelens.names import FREQUENT, NEXT_TOKEN
 from forelens.report.charts.comparison import comparison_figures
 from forelens.report.charts.export import export_figures
-from forelens.report.content.facts import accuracy, unverified_lenses, without_folders
+from forelens.report.content.facts import accuracy, unverified_notes, without_folders
 from forelens.report.content.headline import headline_scores
 from forelens.report.content.wording import REASONING, with_interval
 from forelens.report.pages.rendering import notebook_frame, render
 from forelens.report.results import Results
 from forelens.runs.files import write_text
 from forelens.scoring import compare_runs
-from forelens.scoring.measures import FORESIGHT, FREQUENT, NEXT_TOKEN, TIMING
+from forelens.scoring.measures import FORESIGHT, TIMING
 from forelens.scoring.storage import write_spreadsheet
 
 
@@ -82,5 +83,5 @@ def _described(run: Results) -> list[str]:
         f"{without_folders(model.name)}, {REASONING[model.reasoning]}",
         f"Questions: {counts['questions reported']:,} reported of {counts['questions']:,}. "
         f"Traces cut off: {counts['traces cut off']:,} of {counts['traces']:,}. {accuracy(counts)}",
-        *(f"The lens {name} is unverified." for name in unverified_lenses(run.manifest)),
+        *unverified_notes(run.manifest),
     ]

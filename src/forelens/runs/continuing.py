@@ -22,6 +22,10 @@ _FIXED_SETTINGS = (
 )
 
 
+def would_mix(cause: str, remedy: str) -> RunError:
+    return RunError(f"Going on would mix results: {cause}. {remedy}")
+
+
 def refuse_changes(stored: Mapping[str, Any], requested: Mapping[str, Any], remedy: str) -> None:
     changes = [
         f"{name} was {stored.get(name)} and is now {value}"
@@ -29,7 +33,7 @@ def refuse_changes(stored: Mapping[str, Any], requested: Mapping[str, Any], reme
         if stored.get(name) != value
     ]
     if changes:
-        raise RunError(f"Going on would mix results: {'; '.join(changes)}. {remedy}")
+        raise would_mix("; ".join(changes), remedy)
 
 
 def joined_study(stored: Study, requested: Study) -> Study:
@@ -52,10 +56,10 @@ def joined_questions(stored: Sequence[Question], requested: Sequence[Question]) 
         earlier = by_id.setdefault(question.id, question)
         if earlier != question:
             part = next(name for name, was in vars(earlier).items() if was != vars(question)[name])
-            raise RunError(
-                f"Going on would mix results: the {part} of question {question.id} was "
-                f"{vars(earlier)[part]!r:.80} and is now {vars(question)[part]!r:.80}. Restore it "
-                "and add new questions at the end, or use another --out."
+            was, now = vars(earlier)[part], vars(question)[part]
+            raise would_mix(
+                f"the {part} of question {question.id} was {was!r:.80} and is now {now!r:.80}",
+                "Restore it and add new questions at the end, or use another --out.",
             )
     return list(by_id.values())
 
@@ -70,9 +74,9 @@ def joined_manifest(stored: Manifest, requested: Manifest) -> Manifest:
     lenses = {lens.name: lens for lens in stored.lenses}
     for lens in requested.lenses:
         if not _same_lens(lenses.get(lens.name, lens), lens):
-            raise RunError(
-                f"Going on would mix results: the lens {lens.name} is not the one that this run "
-                "was read with. Give it another name (--lens NAME=SOURCE), or use another --out."
+            raise would_mix(
+                f"the lens {lens.name} is not the one that this run was read with",
+                "Give it another name (--lens NAME=SOURCE), or use another --out.",
             )
         lenses[lens.name] = lens
     return replace(

@@ -49,6 +49,8 @@ READINGS = pa.schema(
         "top_logits": pa.list_(pa.float32()),
     }
 )
+# Scores and pages use the order of the top tokens, and not their logits.
+READINGS_WITHOUT_LOGITS = [name for name in READINGS.names if name != "top_logits"]
 
 
 def to_table(records: Iterable[Any], schema: pa.Schema) -> pa.Table:

@@ -12,8 +12,9 @@ from typing import Any
 
 import pandas as pd
 
+from forelens.names import OUTPUT
 from forelens.scoring.intervals import Interval, mean_interval
-from forelens.scoring.measures import FORESIGHT, OUTPUT, Measure
+from forelens.scoring.measures import FORESIGHT, Measure
 from forelens.scoring.scorecard import Scorecard
 from forelens.scoring.verdicts.effects import LEAST_QUESTIONS, Effect
 from forelens.scoring.verdicts.judge import caveat, difference_claim

@@ -15,11 +15,6 @@ FAMILY_OF = dict.fromkeys(PUBLISHED_METRICS, "published") | {
 }
 LAG_WINDOWS = (range(1, 2), range(2, 4), range(4, 9), range(9, 17), range(17, 25), range(25, 49))
 
-SELECT, REPORT = "select", "report"
-ALL_KINDS = "all"
-LOGIT, OUTPUT, NEXT_TOKEN, FREQUENT = "logit", "output", "next-token", "frequent"
-BASELINES = (OUTPUT, NEXT_TOKEN, FREQUENT)
-
 
 class Measure(NamedTuple):
     """A metric at a horizon."""

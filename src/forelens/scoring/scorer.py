@@ -5,9 +5,10 @@ from dataclasses import replace
 import pandas as pd
 
 from forelens.errors import SettingsError
+from forelens.names import REPORT
 from forelens.runs.folder import RunFolder
 from forelens.scoring.experiments import score_experiments
-from forelens.scoring.measures import LAG_WINDOWS, PUBLISHED_METRICS, RAW_AT_24, REPORT, margins
+from forelens.scoring.measures import LAG_WINDOWS, PUBLISHED_METRICS, RAW_AT_24, margins
 from forelens.scoring.metrics.agreement import agreement_table
 from forelens.scoring.scorecard import Scorecard
 from forelens.scoring.summary import accounting, tables

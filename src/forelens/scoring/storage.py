@@ -56,17 +56,13 @@ def read_scorecard(folder: RunFolder) -> Scorecard:
 
 def write_spreadsheet(path: Path, table: pd.DataFrame) -> None:
     """A CSV file in which no text can run as a formula."""
-    write_text(path, _spreadsheet(table))
+    texts = table.select_dtypes(exclude=["number", "bool"])
+    inert = texts.map(lambda cell: spreadsheet_text(cell) if isinstance(cell, str) else cell)
+    write_text(path, table.assign(**inert).to_csv(index=False))
 
 
 def _parquet(folder: RunFolder, name: str) -> Path:
     return folder.path / "scorecard" / f"{name}.parquet"
-
-
-def _spreadsheet(table: pd.DataFrame) -> str:
-    texts = table.select_dtypes(exclude=["number", "bool"])
-    inert = texts.map(lambda cell: spreadsheet_text(cell) if isinstance(cell, str) else cell)
-    return table.assign(**inert).to_csv(index=False)
 
 
 def _summary(record: Scorecard | Findings) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from forelens.errors import RunError
+from forelens.names import REPORT, SELECT
 from forelens.questions import split_halves
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
@@ -14,7 +15,7 @@ from forelens.scoring.material.donors import Pools, earlier_in_trace, other_ques
 from forelens.scoring.material.kinds import kind_labels
 from forelens.scoring.material.readouts import Readouts, load_readouts
 from forelens.scoring.material.sites import Sites, Span
-from forelens.scoring.measures import FORESIGHT, REPORT, SELECT, TIMING, Measure
+from forelens.scoring.measures import FORESIGHT, TIMING, Measure
 from forelens.scoring.metrics.foresight import foresight_outcomes
 from forelens.scoring.metrics.outcomes import Outcomes
 from forelens.scoring.metrics.published import published_outcomes

@@ -43,6 +43,13 @@ class Debuts(NamedTuple):
     written_at: np.ndarray
     """Its first index as a content word, or the text's length if there is none."""
 
+    def targets(self, position: int, lags: range, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """A position's target words and where each is written, soonest first."""
+        end = min(position + lags.stop, length)
+        found = np.flatnonzero((self.seen_at >= position + lags.start) & (self.written_at < end))
+        found = found[np.argsort(self.written_at[found])]
+        return self.word[found], self.written_at[found]
+
 
 class Words:
     """A vocabulary's tokens, as words. A word's id is the lowest id among its tokens."""
@@ -91,11 +98,8 @@ class Words:
         self, ids: Sequence[int] | np.ndarray, position: int, lags: range = FORESIGHT_LAGS
     ) -> dict[int, int]:
         """Each target's word id, to the lag at which it is first written. Soonest first."""
-        word, seen_at, written_at = self.debuts(ids)
-        end = min(position + lags.stop, len(ids))
-        found = np.flatnonzero((seen_at >= position + lags.start) & (written_at < end))
-        found = found[np.argsort(written_at[found])]
-        return dict(zip(word[found].tolist(), (written_at[found] - position).tolist(), strict=True))
+        word, written_at = self.debuts(ids).targets(position, lags, len(ids))
+        return dict(zip(word.tolist(), (written_at - position).tolist(), strict=True))
 
 
 def _has_content(word: str) -> bool:

@@ -12,6 +12,7 @@ from forelens.inputs.cells import CellError, Row, as_text, is_blank
 from forelens.inputs.messages import read_turns
 from forelens.inputs.notes import Notes
 from forelens.limits import QUESTION_CHARACTERS
+from forelens.names import ALL_KINDS
 from forelens.questions.building.answers import accepted_answers
 from forelens.questions.building.choices import Options, read_options, right_letters
 from forelens.questions.building.prompts import context_text, user_turn
@@ -23,8 +24,8 @@ def build_questions(rows: Sequence[Row], roles: Roles, path: Path, notes: Notes)
     questions: list[Question] = []
     keyed: dict[int, tuple[str, Options]] = {}
     ids: Counter[str] = Counter()
-    # Scores use "all" for every kind together.
-    kinds = {"all": "All"}
+    # Scores keep that name for every kind together.
+    kinds = {ALL_KINDS: "All"}
     for row in rows:
         values = _values_by_role(row, roles)
         if values["question"] is None:

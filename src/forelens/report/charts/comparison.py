@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
+from forelens.names import ALL_KINDS, BASELINES, OUTPUT, REPORT
 from forelens.report.charts.plots import Chart, bars, lines
 from forelens.report.charts.study import LIFT, as_lift
 from forelens.report.content.headline import headline_scores
 from forelens.report.content.palette import palette_for
 from forelens.report.content.wording import METRICS
-from forelens.scoring.measures import ALL_KINDS, BASELINES, FORESIGHT, OUTPUT, REPORT, TIMING
+from forelens.scoring.measures import FORESIGHT, TIMING
 from forelens.scoring.scorecard import Scorecard
 
 

@@ -4,22 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from forelens.names import ALL_KINDS, BASELINES, FREQUENT, LOGIT, NEXT_TOKEN, REPORT
 from forelens.report.charts.plots import Axis, Chart, bars, lines, noted
 from forelens.report.content.headline import SLIDER_METRICS, headline_scores
 from forelens.report.content.palette import Palette
 from forelens.report.content.wording import METRICS, figure, lift_phrase
-from forelens.scoring.measures import (
-    ALL_KINDS,
-    BASELINES,
-    FORESIGHT,
-    FREQUENT,
-    LOGIT,
-    NEXT_TOKEN,
-    PUBLISHED_METRICS,
-    REPORT,
-    TIMING,
-    Measure,
-)
+from forelens.scoring.measures import FORESIGHT, PUBLISHED_METRICS, TIMING, Measure
 from forelens.scoring.scorecard import Scorecard
 from forelens.study import FORESIGHT_LAGS
 

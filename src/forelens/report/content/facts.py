@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 from forelens.report.content.wording import REASONING
 from forelens.runs.manifest import LensRecord, Manifest
 from forelens.scoring.scorecard import Findings, Scorecard
-from forelens.scoring.verdicts.wording import counted
+from forelens.scoring.verdicts.wording import capitalised, counted
 from forelens.study import Study
 
 _TOTALS = {
@@ -57,7 +57,7 @@ def experiment_facts(findings: Findings, study: Study) -> dict[str, list[str]]:
 
 def left_out(counts: Mapping[str, int]) -> list[str]:
     return [
-        f"{phrase[:1].upper()}{phrase[1:]}: {count:,}"
+        f"{capitalised(phrase)}: {count:,}"
         for phrase, count in counts.items()
         if count and phrase not in _TOTALS
     ]
@@ -72,6 +72,10 @@ def accuracy(counts: Mapping[str, int]) -> str:
 
 def unverified_lenses(manifest: Manifest) -> list[str]:
     return [lens.name for lens in manifest.lenses if lens.verified == "unverified"]
+
+
+def unverified_notes(manifest: Manifest) -> list[str]:
+    return [f"The lens {name} is unverified." for name in unverified_lenses(manifest)]
 
 
 def without_folders(source: str) -> str:

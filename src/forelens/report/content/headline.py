@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from forelens.names import ALL_KINDS, REPORT
 from forelens.records import Verdict
 from forelens.report.content.wording import TOPICS
-from forelens.scoring.measures import ALL_KINDS, PUBLISHED_METRICS, REPORT
+from forelens.scoring.measures import PUBLISHED_METRICS
 from forelens.scoring.scorecard import Scorecard
 
 SLIDER_METRICS = ("raw", "skip_next")

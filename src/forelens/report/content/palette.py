@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from itertools import cycle
 
+from forelens.names import FREQUENT, NEXT_TOKEN, OUTPUT
+
 # After Okabe and Ito.
 _HUES = ("#2f83c5", "#e08e00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b5a818", "#8f6bd1")
 _USUAL = dict(zip(("jacobian", "logit", "tuned"), _HUES, strict=False))
 _DARK, _MID, _PALE = "#68707b", "#878e98", "#a6acb4"
 _CONTROLS = {
-    "output": _DARK,
-    "next-token": _MID,
-    "frequent": _PALE,
+    OUTPUT: _DARK,
+    NEXT_TOKEN: _MID,
+    FREQUENT: _PALE,
     "unrelated": _DARK,
     "random": _MID,
     "none": _PALE,

@@ -2,9 +2,10 @@
 
 import pandas as pd
 
+from forelens.names import LOGIT, REPORT
 from forelens.report.content.headline import headline_scores
 from forelens.report.content.wording import MISSING, figure
-from forelens.scoring.measures import LOGIT, RAW_AT_24, REPORT, Measure
+from forelens.scoring.measures import RAW_AT_24, Measure
 from forelens.scoring.scorecard import Scorecard
 
 _LENSES = ("jacobian", LOGIT)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from forelens.names import OUTPUT
 from forelens.report.explorer.thought import Thought
-from forelens.scoring.measures import OUTPUT
 
 EXAMPLES_PER_LIST = 4
 CONTEXT_TOKENS = 7

@@ -7,14 +7,14 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from forelens.names import REPORT
 from forelens.records import Question, Trace
 from forelens.report.explorer.packing import pack
-from forelens.report.explorer.thought import READING_COLUMNS, Thought, arrange
+from forelens.report.explorer.thought import Thought, arrange
 from forelens.runs import tables
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
 from forelens.runs.positions import read_positions
-from forelens.scoring.measures import REPORT
 from forelens.scoring.scorecard import Scorecard
 from forelens.scoring.words import Words
 
@@ -47,7 +47,7 @@ def _thoughts(folder: RunFolder, manifest: Manifest, scorecard: Scorecard) -> It
     wanted = pa.array({trace.question_id for trace in traces}, pa.string())
     shards = [
         shard.filter(pc.is_in(shard["question_id"], wanted))
-        for shard in folder.readings.tables(READING_COLUMNS)
+        for shard in folder.readings.tables(tables.READINGS_WITHOUT_LOGITS)
     ]
     readings = pa.concat_tables(shards).combine_chunks()
     rows = readings.select(["question_id", "sample"]).to_pandas().groupby(["question_id", "sample"])

@@ -11,14 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from forelens.escaping import printable
+from forelens.names import OUTPUT
 from forelens.records import Question, Trace
 from forelens.runs.vocabulary import Vocabulary
 from forelens.scoring.material.readouts import Readout
-from forelens.scoring.measures import OUTPUT
 from forelens.scoring.words import Words
 from forelens.study import FORESIGHT_LAGS, TOP_K
-
-READING_COLUMNS = ["question_id", "sample", "position", "lens", "layer", "top_ids"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +46,9 @@ class Thought:
     @cached_property
     def targets(self) -> list[np.ndarray]:
         """For each position, the indices at which its target words are written."""
-        _, seen_at, written_at = self.words.debuts(self.trace.ids[: self.trace.thought_end])
-        ends = np.minimum(self.positions + FORESIGHT_LAGS.stop, self.trace.thought_end)
-        return [
-            np.sort(written_at[(seen_at >= position + FORESIGHT_LAGS.start) & (written_at < end)])
-            for position, end in zip(self.positions, ends, strict=True)
-        ]
+        end = self.trace.thought_end
+        debuts = self.words.debuts(self.trace.ids[:end])
+        return [debuts.targets(position, FORESIGHT_LAGS, end)[1] for position in self.positions]
 
     @cached_property
     def word_at(self) -> np.ndarray:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from forelens.records import Verdict
 from forelens.report.comparison import Comparison, lift_table
-from forelens.report.content.facts import accuracy, left_out, unverified_lenses
+from forelens.report.content.facts import accuracy, left_out, unverified_notes
 from forelens.report.content.headline import by_topic, headline_scores
 from forelens.report.content.published import published_table
 from forelens.report.content.wording import REASONING, figure, with_interval
@@ -29,8 +29,7 @@ def print_results(results: Results) -> None:
     if results.study.preset == "replication":
         show.table(published_table(scorecard))
     _verdicts(results.verdicts)
-    unverified = [f"The lens {name} is unverified." for name in unverified_lenses(manifest)]
-    show.caveats(left_out(counts), [*unverified, *manifest.notes, *scorecard.notes])
+    show.caveats(left_out(counts), [*unverified_notes(manifest), *manifest.notes, *scorecard.notes])
     show.location("Report", results.report_path)
 
 

@@ -17,6 +17,7 @@ from forelens.errors import ForelensError, RunError
 from forelens.progress import notify
 from forelens.runs.cluster.connecting import last_line
 from forelens.runs.cluster.placing import places
+from forelens.runs.continuing import would_mix
 from forelens.runs.pools import Item, Shard, Worker
 
 BATCH_SECONDS = 1
@@ -96,10 +97,9 @@ class RayPool(Generic[Worker]):
         self._identity = self._identity or identity
         for name, value in self._identity.items():
             if identity[name] != value:
-                raise RunError(
-                    f"Going on would mix results: {name} is {value} on one Ray worker and "
-                    f"{identity[name]} on another. Give --revision and --dtype, and install the "
-                    "same forelens on every node."
+                raise would_mix(
+                    f"{name} is {value} on one Ray worker and {identity[name]} on another",
+                    "Give --revision and --dtype, and install the same forelens on every node.",
                 )
         self._living.append(actor)
         return [actor]

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from forelens.names import REPORT
 from forelens.records import Verdict
 from forelens.runs.folder import RunFolder
 from forelens.scoring.experiments.estimates import EFFECT_COLUMNS, Row
-from forelens.scoring.measures import REPORT
 from forelens.scoring.scorecard import Findings
 from forelens.scoring.survey import Survey
 from forelens.scoring.verdicts.wording import counted

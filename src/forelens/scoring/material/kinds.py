@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from forelens.names import ALL_KINDS
 from forelens.records import Question
-from forelens.scoring.measures import ALL_KINDS
 
 MOST_KINDS = 20
 

@@ -9,14 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from forelens.errors import RunError
+from forelens.names import BASELINES, FREQUENT, NEXT_TOKEN, OUTPUT
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
+from forelens.runs.tables import READINGS_WITHOUT_LOGITS
 from forelens.scoring.arrays import find, paired_keys
 from forelens.scoring.material.sites import Sites, Span
-from forelens.scoring.measures import BASELINES, FREQUENT, NEXT_TOKEN, OUTPUT
 from forelens.study import FORESIGHT_LAGS, TOP_K
-
-_COLUMNS = ("question_id", "sample", "position", "lens", "layer", "top_ids")
 
 
 class Readout(NamedTuple):
@@ -80,7 +79,7 @@ def _fill_from_shards(
     locate = _Locator(stored, sites)
     filled = np.zeros((len(sites), len(stored)), bool)
     rows = 0
-    for shard in folder.readings.tables(_COLUMNS):
+    for shard in folder.readings.tables(READINGS_WITHOUT_LOGITS):
         for batch in shard.to_batches():
             site, readout = locate(batch)
             ids = _top_ids(batch, len(sites.words.of_token), folder)

@@ -10,11 +10,11 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from forelens.names import FREQUENT, NEXT_TOKEN
 from forelens.scoring.arrays import ratio
 from forelens.scoring.intervals import mean_interval
 from forelens.scoring.material.readouts import Readouts
 from forelens.scoring.material.sites import Sites, Span
-from forelens.scoring.measures import FREQUENT, NEXT_TOKEN
 from forelens.scoring.metrics.foresight import holds_words
 from forelens.study import FORESIGHT_LAGS, TOP_K
 

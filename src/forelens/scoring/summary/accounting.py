@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
+from forelens.names import ALL_KINDS, OUTPUT, REPORT, SELECT
 from forelens.questions import is_correct
 from forelens.scoring.material.kinds import MOST_KINDS
-from forelens.scoring.measures import ALL_KINDS, FORESIGHT, OUTPUT, REPORT, SELECT, TIMING, Measure
+from forelens.scoring.measures import FORESIGHT, TIMING, Measure
 from forelens.scoring.summary.layers import shared_layers
 from forelens.scoring.survey import Survey
 from forelens.scoring.verdicts.wording import counted, listed, shortened

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from forelens.names import ALL_KINDS, SELECT
 from forelens.runs.manifest import Manifest
 from forelens.scoring.material.readouts import Readout
-from forelens.scoring.measures import ALL_KINDS, FAMILY_OF, FORESIGHT, RAW_AT_24, SELECT
+from forelens.scoring.measures import FAMILY_OF, FORESIGHT, RAW_AT_24
 
 _MERITS = {RAW_AT_24: "value", FORESIGHT: "lift"}
 

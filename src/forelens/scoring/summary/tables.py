@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from forelens.names import ALL_KINDS, BASELINES, LOGIT, OUTPUT, REPORT
 from forelens.scoring.intervals import question_mean
 from forelens.scoring.material.readouts import Readout, Readouts
-from forelens.scoring.measures import ALL_KINDS, BASELINES, LOGIT, OUTPUT, REPORT, Measure
+from forelens.scoring.measures import Measure
 from forelens.scoring.metrics.outcomes import Outcomes
 from forelens.scoring.survey import Survey
 

@@ -8,17 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from forelens.names import ALL_KINDS, OUTPUT, REPORT
 from forelens.records import Verdict
-from forelens.scoring.measures import (
-    ALL_KINDS,
-    FORESIGHT,
-    OUTPUT,
-    REPORT,
-    TIMING,
-    Measure,
-    headline_measures,
-    margins,
-)
+from forelens.scoring.measures import FORESIGHT, TIMING, Measure, headline_measures, margins
 from forelens.scoring.metrics.agreement import HITS, TOP_TOKEN
 from forelens.scoring.verdicts.effects import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.scoring.verdicts.wording import (

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from forelens.scoring.measures import FORESIGHT, OUTPUT, TIMING, Measure
+from forelens.names import OUTPUT
+from forelens.scoring.measures import FORESIGHT, TIMING, Measure
 
 LONGEST_LIST = 6
 LONGEST_NAME = 40
@@ -51,7 +52,7 @@ def measure_phrase(measure: Measure) -> str:
 
 
 def capitalised(phrase: str) -> str:
-    return phrase[0].upper() + phrase[1:]
+    return phrase[:1].upper() + phrase[1:]
 
 
 def _with_interval(mean: float, low: float, high: float, style: str) -> str:
