@@ -10,6 +10,7 @@ import pytest
 import forelens as fl
 from forelens.errors import SettingsError
 from tests.support.command import forelens, forelens_process
+from tests.support.faults import succeed, tiny_fit, write_corpus
 
 
 def imported_by(code):
@@ -109,6 +110,18 @@ def test_a_mistake_names_its_cause_and_leaves_nothing_behind(
     assert (status > 0, out) == (True, "")
     assert cause in err
     assert not [file for file in tmp_path.rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize("command", ["peek", "jacobian", "tuned"])
+def test_a_printed_path_is_inert(command, model_folder, tmp_path):
+    out = tmp_path / "a\x1b]0;b\x07"
+    if command == "peek":
+        flags = ("--model", model_folder, "--lens", "logit", "--max-new-tokens", 2, "--out", out)
+        outcome = succeed("peek", "Why?", *flags)
+    else:
+        outcome = succeed(*tiny_fit(command, model_folder, write_corpus(tmp_path / "c.txt"), out))
+    assert r"a\x1b]0;b\x07" in outcome.out
+    assert "\x1b" not in outcome.out + outcome.err
 
 
 def test_an_unknown_setting_is_refused(tmp_path):

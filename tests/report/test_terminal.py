@@ -70,3 +70,9 @@ def test_questions_show_their_mapping_and_what_was_shortened(capsys):
     text = unwrapped(capsys.readouterr().out)
     for part in ("2 questions, 1 with", "question Prompt", "[bold]long", "206 more", "1 row was"):
         assert part in text
+
+
+def test_a_rank_map_is_drawn_in_the_narrowest_terminal(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "12")
+    terminal.print_peek(make_peek(tmp_path))
+    assert "Best:" in capsys.readouterr().out

@@ -8,6 +8,7 @@ from typer import Context, Option, Typer, echo
 import forelens as fl
 from forelens.cli import options as flag
 from forelens.cli.options import given
+from forelens.escaping import printable
 
 app = Typer(no_args_is_help=True, help="Fit a lens to a model. Run it again to resume.")
 
@@ -36,7 +37,7 @@ def jacobian(
 ) -> None:
     """The mean Jacobian from each layer to the last, as in the released lenses."""
     made = fl.fit_jacobian(**given(**context.params)).provenance
-    echo(f"Wrote {out}, from {made['n_prompts']} prompts.")
+    echo(printable(f"Wrote {out}, from {made['n_prompts']} prompts."))
     echo(f"Convergence: δ = {made['convergence']:.4f}. The released fits stop below 0.002.")
 
 
@@ -57,7 +58,8 @@ def tuned(
 ) -> None:
     """A correction for each layer, trained to give the model's next-token distribution."""
     made = fl.fit_tuned(**given(**context.params)).provenance
-    echo(f"Wrote {out}, from {made['tokens']:,} tokens. Held-out KL from the model, in nats:")
+    wrote = printable(f"Wrote {out}, from {made['tokens']:,} tokens.")
+    echo(f"{wrote} Held-out KL from the model, in nats:")
     echo("layer   tuned   logit")
     for layer, pair in enumerate(zip(made["held_out_kl"], made["held_out_logit_kl"], strict=True)):
         echo(f"{layer:5} {pair[0]:7.3f} {pair[1]:7.3f}")

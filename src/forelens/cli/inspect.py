@@ -9,6 +9,7 @@ from typer import Argument, Context, Option, echo
 import forelens as fl
 from forelens.cli import options as flag
 from forelens.cli.options import given, named_columns
+from forelens.escaping import printable
 
 
 def peek(
@@ -37,7 +38,7 @@ def peek(
     seen = fl.peek(**given(**context.params | {"out": None}))
     print_peek(seen)
     if out:
-        echo(f"Page: {seen.save(out)}")
+        echo(printable(f"Page: {seen.save(out)}"))
 
 
 def questions(

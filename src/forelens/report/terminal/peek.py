@@ -55,8 +55,9 @@ def _reading_table(thought: Thought) -> Table:
 
 def _rank_maps(thought: Thought, ranks: pd.DataFrame, width: int) -> Iterator[tuple[str, Text]]:
     """A title and a picture for each word and lens. A cell shows the best rank that it covers."""
+    room = max(width - _MARGIN, 1)
     for word, lens, grid in thought.rank_grids(ranks):
-        columns = np.array_split(np.arange(grid.shape[1]), min(grid.shape[1], width - _MARGIN))
+        columns = np.array_split(np.arange(grid.shape[1]), min(grid.shape[1], room))
         starts = [column[0] for column in columns]
         lines = []
         for layers in np.array_split(grid.index, min(len(grid), MAP_ROWS)):

@@ -30,7 +30,7 @@ def print_results(results: Results) -> None:
         show.table(published_table(scorecard))
     _verdicts(results.verdicts)
     show.caveats(left_out(counts), [*unverified_notes(manifest), *manifest.notes, *scorecard.notes])
-    show.location("Report", results.report_path)
+    show.report_path(results.report_path)
 
 
 def print_findings(results: Results, experiment: str) -> None:
@@ -45,14 +45,14 @@ def print_findings(results: Results, experiment: str) -> None:
         show.table(labels.assign(**{"value [95% interval]": values}, questions=rows["questions"]))
     _verdicts(findings.verdicts)
     show.caveats(left_out(findings.counts), findings.notes)
-    show.location("Report", results.report_path)
+    show.report_path(results.report_path)
 
 
 def print_comparison(comparison: Comparison) -> None:
     show.table(lift_table(comparison.runs))
     show.heading("Do they differ?")
     show.items(comparison.sentences)
-    show.location("Report", comparison.report_path)
+    show.report_path(comparison.report_path)
 
 
 def _score_table(results: Results) -> pd.DataFrame:

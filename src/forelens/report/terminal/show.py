@@ -50,9 +50,9 @@ def caveats(losses: Sequence[str], notes: Sequence[str]) -> None:
             items(lines)
 
 
-def location(what: str, path: Path) -> None:
+def report_path(path: Path) -> None:
     # Unbroken, so that the path can be clicked or copied.
-    Console().print(Text(f"\n{what}: {printable(str(path))}"), soft_wrap=True)
+    Console().print(Text(f"\nReport: {printable(str(path))}"), soft_wrap=True)
 
 
 def block(content: RenderableType) -> None:
