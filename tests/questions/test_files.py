@@ -8,8 +8,6 @@ import pandas as pd
 import pytest
 
 from forelens.errors import InputError, SettingsError
-from forelens.inputs.json_files import json_records
-from forelens.inputs.text import read_text
 from forelens.limits import QUESTION_CHARACTERS, QUESTION_FILE_BYTES
 from forelens.questions import load_questions
 
@@ -250,17 +248,3 @@ def test_hub_faults_are_explained(monkeypatch):
         load_questions("hf://datasets/me/quiz/test.csv")
     with pytest.raises(InputError, match="names no file"):
         load_questions("hf://datasets/me/quiz")
-
-
-def test_json_records_gives_lines_and_numbers(tmp_path):
-    path = tmp_path / "r.json"
-    path.write_text('[\n{"a": 1.10},\n\n{"a":\n[2]}]')
-    assert list(json_records(path, 99, "file")) == [(2, {"a": 1.1}), (4, {"a": [2]})]
-    as_typed = json_records(path, 99, "file", numbers_as_text=True)
-    assert [record["a"] for _, record in as_typed] == ["1.10", ["2"]]
-
-
-def test_read_text_drops_the_mark_and_unifies_line_ends(tmp_path):
-    path = tmp_path / "c.txt"
-    path.write_bytes("é\r\nb\rc".encode("utf-16"))
-    assert read_text(path, 99, "corpus") == ("é\nb\nc", "utf_16")

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from forelens.errors import InputError
 from forelens.inputs.text import read_text
-from forelens.limits import NESTING_DEPTH
+from forelens.limits import NESTING_DEPTH, check_file
 
 # Files that were joined keep their byte-order marks.
 _CONTENT = re.compile(r"[^\s,\ufeff]")
@@ -18,15 +20,22 @@ class JsonNumber(str):
     """A number as it was typed, so that 1.10 keeps its last digit."""
 
 
-def json_records(
-    path: Path, limit: int, what: str, *, numbers_as_text: bool = False
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_records(path: Path, limit: int, what: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object of a `what` (such as "trace file"), after the line on which it starts.
 
-    The objects may follow one another or fill an array. `numbers_as_text` keeps 1.10 as "1.10".
+    The objects may follow one another or fill an array. A file is held in memory whole only if it
+    is not plain JSON Lines in UTF-8.
     """
-    text = read_text(path, limit, what).text
-    for line, value in json_values(text, path, numbers_as_text=numbers_as_text):
+    check_file(path, limit, what)
+    taken = 0
+    with suppress(OSError, ValueError, RecursionError):
+        for record in _plain_lines(path):
+            yield record
+            taken += 1
+        return
+    # This reads any other layout or encoding, and names any fault.
+    values = json_values(read_text(path, limit, what).text, path)
+    for line, value in islice(values, taken, None):
         yield line, require_object(value, f"{path}, line {line}")
 
 
@@ -36,7 +45,9 @@ def require_object(value: Any, where: str) -> dict[str, Any]:
     return value
 
 
-def json_values(text: str, path: Path, *, numbers_as_text: bool) -> Iterator[tuple[int, Any]]:
+def json_values(
+    text: str, path: Path, *, numbers_as_text: bool = False
+) -> Iterator[tuple[int, Any]]:
     """Each top-level value or element of a top-level array, after the line on which it starts."""
     number = JsonNumber if numbers_as_text else None
     decoder = json.JSONDecoder(parse_int=number, parse_float=number, strict=False)
@@ -51,6 +62,17 @@ def json_values(text: str, path: Path, *, numbers_as_text: bool) -> Iterator[tup
             yield line, value
     if in_array:
         raise InputError(f"{path} ends before its array is closed. Check that it is complete.")
+
+
+def _plain_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's object, up to a ValueError at the first line that is anything else."""
+    with path.open(encoding="utf-8-sig") as file:
+        for line, text in enumerate(file, start=1):
+            if text == "\n":
+                continue
+            if not text.startswith("{") or _exceeds_depth(record := json.loads(text)):
+                raise ValueError(f"line {line} is not one object")
+            yield line, record
 
 
 def _decode(decoder: json.JSONDecoder, text: str, start: int, where: str) -> tuple[Any, int]:
