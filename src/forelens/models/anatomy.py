@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -48,7 +48,7 @@ class Anatomy:
     def __init__(self, network: Any) -> None:
         self.network = _copy_sharing_weights(network).eval()
         self.config = self.network.config.get_text_config(decoder=True)
-        self.routes = ROUTES.get(self.config.model_type, Routes())
+        self.routes = _routes_for(self.config)
         self.decoder, self.blocks, self.norm = self._find_stack()
         self.head: nn.Linear = self.network.get_output_embeddings()
         if getattr(self.config, "attn_logit_softcapping", None):
@@ -101,6 +101,15 @@ class Anatomy:
             if isinstance(blocks, nn.ModuleList) and norm is not None:
                 return module, blocks, norm
         raise self.refusal("it has no stack of blocks followed by one final norm")
+
+
+def _routes_for(config: Any) -> Routes:
+    routes = ROUTES.get(config.model_type, Routes())
+    rotation = str(getattr(config, "rope_parameters", ""))
+    # These read the length back to the host at every step, which no graph can hold.
+    if any(kind in rotation for kind in ("dynamic", "longrope")):
+        return replace(routes, cuda_graphs=False)
+    return routes
 
 
 def _copy_sharing_weights(network: Any) -> Any:

@@ -48,6 +48,8 @@ class Replayer:
             # The plain call also warms up the kernels on the stream that will be captured.
             plain = step(*inputs)
             torch.cuda.synchronize()
+            # A graph has a pool of its own, and cached memory can't be freed during a capture.
+            torch.cuda.empty_cache()
             try:
                 graph.capture_begin(self._pool)
                 try:

@@ -29,10 +29,9 @@ class PagedCache:
         ]
         self._cleared = 0
         self._devices = {pool.device for pool in self._pools}
-        graphs = model.anatomy.routes.cuda_graphs and len(self._devices) == 1
-        self.replayer = (
-            Replayer(model.device, model.agree) if graphs and layout[0].is_cuda else None
-        )
+        spread = len({weight.device for weight in model.anatomy.decoder.parameters()}) > 1
+        graphs = model.anatomy.routes.cuda_graphs and model.device.type == "cuda" and not spread
+        self.replayer = Replayer(model.device, model.agree) if graphs else None
 
     def has_room(self, rows: Sequence[Demand]) -> bool:
         wanted = sum(min(pages_for(row.now) + HEADROOM, pages_for(row.most)) for row in rows)
