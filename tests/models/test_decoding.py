@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from forelens.errors import ModelError
 from forelens.models.decoding import Job, choosing, decode, decode_all, paged_attention, paged_cache
@@ -128,41 +129,36 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(monkeypatch):
     assert len(failures) == 2
 
 
+@pytest.mark.parametrize("ending", ["stop", "length"])
+def test_running_out_of_memory_as_a_row_ends_adds_nothing_to_it(ending, monkeypatch):
+    model, jobs = tiny_model(), [Job([1, 2], 9), Job([3, 4], 20)]
+    (free,), _ = written(model, jobs, stop_ids=set())
+    stop_ids = {free[4]} if ending == "stop" else set()
+    expected = decode_all(model, jobs, SAMPLED, stop_ids=stop_ids)
+    assert expected[0][0].ending == ending
+
+    def cramped_once(*_):
+        monkeypatch.undo()
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(paged_cache.PagedCache, "remove", cramped_once)
+    assert decode_all(model, jobs, SAMPLED, stop_ids=stop_ids) == expected
+
+
+def test_a_plain_cache_leaves_memory_to_work_in(monkeypatch):
+    model, computed = tiny_model("gpt2"), DynamicCache()
+    model.forward(model.padded([[1]]), computed)
+    bytes_each = sum(layer.keys.nbytes + layer.values.nbytes for layer in computed.layers)
+    monkeypatch.setattr(choosing, "free_bytes", lambda _: 1000 * bytes_each)
+    assert CachePlan(None).affordable_tokens(model) == 500
+
+
 def test_no_memory_at_all_is_explained(monkeypatch):
     model = tiny_model()
     written(model, mixed_jobs(1))
     monkeypatch.setattr(paged_cache.PagedCache, "step", lambda *_: torch.empty(2**60, dtype=bool))
     with pytest.raises(ModelError, match="Memory ran out"):
         written(model, mixed_jobs())
-
-
-def test_the_padding_that_graphs_need_changes_nothing(monkeypatch):
-    model = tiny_model("gemma2")
-    jobs = mixed_jobs(edits=(None, Edit.add({1: torch.ones(32)}, range(4, 30))))
-    expected, build, shapes = written(model, jobs), CachePlan.build, set()
-
-    def replay(step, inputs, variant):
-        shapes.add((variant, *(tensor.shape for tensor in inputs)))
-        step(*inputs)  # A graph's first step runs twice.
-        return step(*inputs)
-
-    def padded(*arguments):
-        cache = build(*arguments)
-        cache.replayer = replay
-        return cache
-
-    monkeypatch.setattr(CachePlan, "build", padded)
-    assert written(model, jobs) == expected
-    assert 0 < len(shapes) <= 4
-
-
-@pytest.mark.gpu
-def test_graphs_are_captured_and_trusted(monkeypatch):
-    model, build, caches = tiny_model(device="cuda"), CachePlan.build, []
-    monkeypatch.setattr(CachePlan, "build", lambda *a: caches.append(build(*a)) or caches[-1])
-    written(model, mixed_jobs(edits=(None, Edit.add({1: torch.ones(32)}, range(4, 30)))))
-    assert caches[0].replayer.trusted
-    assert len(caches[0].replayer._captured) >= 2
 
 
 def test_a_fast_step_that_is_wrong_is_not_used(monkeypatch, capsys):

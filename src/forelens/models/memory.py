@@ -38,7 +38,7 @@ def fitting_count(device: torch.device, bytes_each: int, most: int, share: float
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's allocator has an error class of its own.
-    signs = ("can't allocate memory", "out of memory")
+    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

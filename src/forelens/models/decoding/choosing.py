@@ -26,8 +26,9 @@ class CachePlan:
 
     def affordable_tokens(self, model: Model) -> int:
         if self.layout is None:
+            most_bytes_each = 2 * model.blocks * model.width * model.dtype.itemsize
             # Growing and reordering a plain cache copies it.
-            return free_bytes(model.device) // (8 * model.blocks * model.width)
+            return free_bytes(model.device) // (2 * most_bytes_each)
         bytes_each: Counter[torch.device] = Counter()
         for keys in self.layout:
             bytes_each[keys.device] += 2 * keys[0, :, 0].nbytes

@@ -50,7 +50,8 @@ class Task:
         """
         known = list(self.job.prompt_ids)
         if len(self.branches) == 1 and not live:
-            known += self.branches[0].output_ids
+            # The last token is retraced, as it may be the one that ended the branch.
+            known += self.branches[0].output_ids[:-1]
         position = len(known) - 1
         if self.first_step is not None:
             position = min(position, self.first_step)
