@@ -9,7 +9,7 @@ from benchmarks.measuring import Row, operations_per_second, require, timed
 from forelens.lenses.interface import LogitLens
 from forelens.lenses.reading import read_traces, top_tokens
 from forelens.models.decoding import Job, decode_all
-from forelens.models.kernels import cpu_has_bfloat16
+from forelens.models.kernels import has_bfloat16
 from forelens.records import Trace
 from forelens.study import TOP_K, Sampling
 
@@ -23,11 +23,11 @@ def positions(subject):
     places = [np.linspace(16, len(t.ids) - 1, POSITIONS).astype(int).tolist() for t in traces]
     whole = timed(lambda: read_traces(model, lenses, traces, places))
 
-    states = model.states([trace.ids for trace in traces], places, lenses[0].layers)
+    states = _states(model, traces, places, lenses[0].layers)
     ours = timed(lambda: top_tokens(model, lenses, states)[1])
     plain = timed(lambda: _plain(model, lenses, states, model.dtype))
     exact = _plain(model, lenses, states, torch.float32) if subject.on_gpu else plain.result
-    count, half = rows * POSITIONS, subject.on_gpu or cpu_has_bfloat16()
+    count, half = rows * POSITIONS, has_bfloat16(model.device)
     rate = operations_per_second(model.device, torch.bfloat16 if half else torch.float32)
     limit = 2 * len(exact) * model.head.weight.numel() / rate
     stage = f"States to tokens, {count:,} positions ({count / ours.seconds:,.0f}/s)"
@@ -54,13 +54,20 @@ def _traces(subject, rows, tokens):
     ]
 
 
+def _states(model, traces, places, layers):
+    """A trace at a time, as one pass over all of them would outgrow a small GPU."""
+    each = [model.states([t.ids], [at], layers) for t, at in zip(traces, places, strict=True)]
+    return {layer: torch.cat([states[layer] for states in each]) for layer in layers}
+
+
 @torch.no_grad()
 def _plain(model, lenses, states, dtype):
     norm, head = copy.deepcopy(model.anatomy.norm).to(dtype), model.head.weight.to(dtype)
     tops = [
-        (norm(lens.transport(states[layer].float(), layer).to(dtype)) @ head.T).topk(TOP_K).indices
+        (rows @ head.T).topk(TOP_K).indices
         for lens in lenses
         for layer in lens.layers
+        for rows in norm(lens.transport(states[layer].float(), layer).to(dtype)).split(1024)
     ]
     return torch.cat(tops).cpu().numpy()
 

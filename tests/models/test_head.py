@@ -13,7 +13,7 @@ from tests.support.tiny_models import tiny_model, tiny_network, tiny_tokenizer
 
 @pytest.fixture(params=[True, False], ids=["screened", "exact"])
 def screened(request, monkeypatch):
-    monkeypatch.setattr(head_module, "cpu_has_bfloat16", lambda: request.param)
+    monkeypatch.setattr(head_module, "has_bfloat16", lambda _: request.param)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

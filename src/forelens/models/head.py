@@ -13,7 +13,7 @@ from torch import Tensor
 
 from forelens.errors import ModelError
 from forelens.models.anatomy import Anatomy
-from forelens.models.kernels import cpu_has_bfloat16, linear, packed, product_in_float32
+from forelens.models.kernels import has_bfloat16, linear, packed, product_in_float32
 from forelens.models.memory import fitting_count, shrinking
 
 GROUP = 128
@@ -63,7 +63,7 @@ class Head:
         return torch.tanh(scores / self._cap) * self._cap if self._cap else scores
 
     def top(self, states: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` best logits and their ids [row, k], ranked as in fp32; the lower id wins a tie."""
+        """The `k` best logits and their ids [row, k], ranked as in fp32; ties go to lower ids."""
 
         def in_chunks(rows: int) -> list[tuple[Tensor, Tensor]]:
             return [self._top(self.normalise(chunk), k) for chunk in states.split(rows)]
@@ -93,8 +93,7 @@ class Head:
 
     @cached_property
     def _screen_weight(self) -> Tensor | None:
-        quick = self.weight.is_cuda or (self.weight.is_cpu and cpu_has_bfloat16())
-        if not quick or self.tokens <= SHORT_LIST or self.bias is not None:
+        if not has_bfloat16(self.device) or self.tokens <= SHORT_LIST or self.bias is not None:
             return None
         return packed(self._padded_weight.bfloat16())
 

@@ -23,6 +23,13 @@ def cpu_has_bfloat16() -> bool:
     return cpu_has_onednn() and native
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether its products are quick there. Older GPUs only emulate them."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and cpu_has_bfloat16()
+
+
 def suits_onednn(weight: Tensor) -> bool:
     supported = {torch.float32: cpu_has_onednn(), torch.bfloat16: cpu_has_bfloat16()}
     return weight.is_cpu and supported.get(weight.dtype, False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forelens.models.head import Head
-from forelens.models.kernels import cpu_has_bfloat16
+from forelens.models.kernels import has_bfloat16
 from forelens.models.memory import fitting_count, shrinking
 from forelens.models.model import Model, batches_by_length
 from forelens.runs.positions import FIRST_POSITION
@@ -96,7 +96,8 @@ def _train(head: Head, states: Tensor, last_states: Tensor) -> tuple[Tensor, Ten
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
     batches = order.to(inputs.device).split(BATCH_TOKENS)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
-    rough_head = _rough_weight(head)
+    # Gradients need no more precision than this.
+    rough_head = head.weight.bfloat16() if has_bfloat16(head.device) else head.weight
     with torch.enable_grad():
         for batch in batches:
             learned = spread * functional.linear(inputs[batch], weight_step, bias_step)
@@ -121,12 +122,6 @@ def _whitening(states: Tensor) -> tuple[Tensor, Tensor]:
     ridge = (RIDGE + len(covariance) / len(states)) * variances.median().clamp(min=0)
     floor = 1e-6 * variances[-1] + 1e-12
     return centre, (axes * (variances.clamp(min=0) + ridge + floor).rsqrt()).to(states)
-
-
-def _rough_weight(head: Head) -> Tensor:
-    """The head in bfloat16 where that is quicker: gradients need no more precision."""
-    quick = head.weight.is_cuda or (head.weight.is_cpu and cpu_has_bfloat16())
-    return head.weight.bfloat16() if quick else head.weight
 
 
 def _divergence_gradient(head: Head, weight: Tensor, normed: Tensor, teacher: Tensor) -> Tensor:
