@@ -132,9 +132,8 @@ def _through_attention(gradient: Tensor, block: Any, seen: Activations) -> None:
         count = rows.shape[1]
         outputs = linear(rows.contiguous(), out_weight).view(positions, count, heads, size)
         outputs = outputs.permute(2, 0, 1, 3).reshape(-1, count, size)  # [(k g t), c, e]
-        scores = (pull @ outputs.mT.contiguous()).view(
-            key_heads, -1, positions * count
-        )  # [k, (g t), (s c)]
+        scores = pull @ outputs.mT.contiguous()
+        scores = scores.view(key_heads, -1, positions * count)  # [k, (g t), (s c)]
         by_head = (
             outputs @ to_query,
             (scores.mT @ queries).view(-1, count, size) @ key_jacobian,
@@ -182,5 +181,8 @@ def _rows_at_once(gradient: Tensor, heads: int) -> int:
     positions, _, width = gradient.shape
     bytes_each = positions * max(heads * positions, width) * gradient.itemsize
     if gradient.is_cpu:
-        return max(16, CPU_CHUNK_BYTES // bytes_each // 16 * 16)
-    return fitting_count(gradient.device, 8 * bytes_each, most=1024, share=0.5)
+        rows = CPU_CHUNK_BYTES // bytes_each
+    else:
+        rows = fitting_count(gradient.device, 8 * bytes_each, most=1024, share=0.5)
+    # The quickest kernels on every device need rows that are aligned in memory.
+    return max(16, rows // 16 * 16)
