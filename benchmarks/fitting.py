@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import torch._functorch.config
 
 import forelens as fl
 from benchmarks.measuring import Row, operations_per_second, relative_error, require, timed
@@ -56,8 +57,11 @@ def _prompt(model):
 def _autograd(model, ids, compiled):
     """The prompt is repeated in a batch, and each copy takes one row of J."""
     anatomy = Anatomy(model.network)
-    for block in anatomy.blocks if compiled else ():
-        block.forward = torch.compile(block.forward)
+    if compiled:
+        # A backward pass that is run many times must not overwrite what the forward pass saved.
+        torch._functorch.config.donated_buffer = False
+        for block in anatomy.blocks:
+            block.forward = torch.compile(block.forward, dynamic=False)
 
     def with_copies(copies):
         outputs = []

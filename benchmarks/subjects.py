@@ -46,7 +46,7 @@ class Subject:
         self.peer_python = peer_python
         if memory_cap and self.on_gpu:
             total = torch.cuda.get_device_properties(0).total_memory
-            torch.cuda.set_per_process_memory_fraction(memory_cap * 1e9 / total)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap * 1e9 / total))
 
     @cached_property
     def model(self):
