@@ -1,4 +1,4 @@
-"""Every command and Python block in the manual runs, with a tiny model in place of each real one."""
+"""Every command and Python block in the manual runs, with tiny models for the real ones."""
 
 import csv
 import json

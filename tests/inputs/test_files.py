@@ -19,7 +19,7 @@ def test_json_records_gives_lines_and_numbers(tmp_path):
 def test_read_text_drops_the_mark_and_unifies_line_ends(tmp_path):
     path = tmp_path / "c.txt"
     path.write_bytes("é\r\nb\rc".encode("utf-16"))
-    assert read_text(path, 99, "corpus") == ("é\nb\nc", "utf_16")
+    assert read_text(path, 99, "corpus") == ("é\nb\nc", "utf-16")
 
 
 def test_json_lines_are_not_held_in_memory(tmp_path):
@@ -67,19 +67,27 @@ def test_a_fault_after_plain_lines_is_named(tmp_path, fault, message):
 
 
 @pytest.mark.parametrize(
+    "line",
+    ["Janet’s ducks lay eggs.", "Is the café open?", "What is 5 × 3 ÷ ½?", "It’s £5 – or €6?"],
+)
+def test_one_western_line_among_many_keeps_its_letters(tmp_path, line):
+    plain = "".join(f"How many eggs are in {n} boxes?\n" for n in range(500))
+    text = f"{plain[:3000]}\n{line}\n{plain}"
+    (tmp_path / "q.txt").write_text(text, "cp1252")
+    assert read_text(tmp_path / "q.txt", 10**6, "file") == (text, "cp1252")
+
+
+@pytest.mark.parametrize(
     ("line", "encoding"),
     [
-        ("Janet’s ducks lay eggs.", "cp1252"),
-        ("Is the café open?", "cp1252"),
-        ("What is ½ of €20?", "cp1252"),
         ("Какая столица России?", "cp1251"),
         ("日本の首都はどこですか?", "cp932"),
         ("中国的首都是哪里?", "gb18030"),
         ("한국의 수도는 어디입니까?", "cp949"),
+        ("\x1b[31m", "utf-8"),
     ],
 )
-def test_one_line_among_many_tells_the_code_page(tmp_path, line, encoding):
-    plain = "".join(f"How many eggs are in {n} boxes?\n" for n in range(500))
-    text = f"{plain[:3000]}\n{line}\n{plain}"
-    (tmp_path / "q.txt").write_text(text, encoding)
-    assert read_text(tmp_path / "q.txt", 10**6, "file") == (text, encoding)
+def test_a_file_in_another_script_keeps_its_letters(tmp_path, line, encoding):
+    text = "id,question\n" + "".join(f"{n},{line}\n" for n in range(5))
+    (tmp_path / "q.csv").write_text(text, encoding)
+    assert read_text(tmp_path / "q.csv", 10**6, "file") == (text, encoding)
