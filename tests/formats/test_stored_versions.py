@@ -1,0 +1,54 @@
+"""What any release wrote opens whole in this one. The samples are never written again."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import forelens as fl
+from forelens.lenses import loading
+from forelens.runs import manifest
+
+SAMPLES = Path(__file__).parent
+FIRST = SAMPLES / "version-1"
+
+
+def test_the_current_version_has_a_sample():
+    for version in (manifest.FORMAT_VERSION, loading.FORMAT_VERSION):
+        assert (SAMPLES / f"version-{version}").is_dir()
+
+
+def test_a_run_opens_whole():
+    results = fl.Results.load(FIRST / "run")
+    parts = ("traces", "readings", "scores", "verdicts", "steering", "thinking")
+    assert [len(getattr(results, part)) for part in parts] == [8, 120, 1610, 21, 76, 24]
+    assert (results.study.positions, results.study.temperature) == (3, 0.6)
+    prompts = map(results.vocabulary.text, results.traces["prompt_ids"])
+    assert any("What is the capital of France?" in prompt for prompt in prompts)
+
+
+def test_a_run_is_scored_again_to_its_stored_figures(tmp_path):
+    stored = fl.Results.load(FIRST / "run")
+    again = fl.rescore(shutil.copytree(FIRST / "run", tmp_path / "run"))
+    for table in ("scores", "steering", "thinking"):
+        pd.testing.assert_frame_equal(getattr(again, table), getattr(stored, table))
+    assert again.report_path.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "sums"),
+    [
+        ("jacobian.safetensors", [257.1425, 147.4744]),
+        ("jacobian.pt", [257.1425, 147.4744]),
+        ("jacobian.safetensors.checkpoint.pt", [257.1417, 147.4806]),
+        ("tuned.safetensors", [100.2737, 127.2073]),
+        ("tuned", [100.2737, 127.2073]),
+    ],
+)
+def test_a_lens_opens_with_its_maps_and_provenance(name, sums):
+    lens = fl.load_lens(FIRST / name)
+    found = [lens.transport(torch.arange(16.0)[None], layer).sum().item() for layer in lens.layers]
+    assert found == pytest.approx(sums, abs=2e-4)
+    assert {"model_fingerprint", "n_prompts", "transformers"} <= lens.provenance.keys()
