@@ -4,8 +4,6 @@ import codecs
 from pathlib import Path
 from typing import NamedTuple
 
-import chardet
-
 from forelens.errors import InputError
 from forelens.limits import check_file
 
@@ -24,6 +22,8 @@ class DecodedText(NamedTuple):
 
 def read_text(path: Path, limit: int, what: str) -> DecodedText:
     """Decode a `what` (such as "corpus") of at most `limit` bytes."""
+    import chardet  # The bank needs none of its models.
+
     check_file(path, limit, what)
     try:
         data = path.read_bytes()
