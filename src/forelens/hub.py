@@ -31,8 +31,9 @@ _REMEDIES = {
     "EntryNotFoundError": "the repository has no such file. Check the path.",
     "HFValidationError": "there is no such folder, and it is not a hub id. Check the path.",
 }
-# transformers raises plain ValueErrors for these.
+# These come as plain ValueErrors and RuntimeErrors.
 _REMEDIES_BY_SIGN = {
+    "the client has been closed": _UNREACHABLE,  # From the hub's 1.x client, on its first retry.
     "does not recognize this architecture": (
         "this version of transformers doesn't know its architecture. Check its config.json, or "
         "upgrade transformers."
@@ -82,11 +83,11 @@ def fetching(what: str, failure: type[ForelensError]) -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> str:
-    for sign, remedy in _REMEDIES_BY_SIGN.items():
-        if sign in str(error):
-            return remedy
     cause: BaseException | None = error
     while cause is not None:
+        for sign, remedy in _REMEDIES_BY_SIGN.items():
+            if sign in str(cause):
+                return remedy
         for kind in type(cause).__mro__:
             if kind.__name__ in _REMEDIES:
                 return _REMEDIES[kind.__name__]
