@@ -397,3 +397,14 @@ def test_a_newer_checkpoint_asks_for_an_upgrade(fit, tmp_path):
 def test_a_second_fit_of_the_same_file_is_refused(fit, tmp_path):
     with checkpoint_for(tmp_path / "lens.pt"):
         assert_refused(fit("jacobian", "lens.pt"), tmp_path, "Another forelens process")
+
+
+def test_a_forgotten_question_file_does_not_add_the_bank(model_folder, tmp_path):
+    (tmp_path / "own.txt").write_text("Why?\nHow?\n")
+    arguments = tiny_study(model_folder, tmp_path / "run")
+    succeed(*arguments, tmp_path / "own.txt")
+    before = snapshot(tmp_path / "run")
+    status, _, err = forelens(*arguments)
+    assert status == 1
+    assert "own.txt, and now from the built-in bank" in err
+    assert snapshot(tmp_path / "run") == before

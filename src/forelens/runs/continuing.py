@@ -45,6 +45,12 @@ def joined_study(stored: Study, requested: Study) -> Study:
             "the largest horizon": study.reach,
         } | {name: getattr(study, name) for name in _FIXED_SETTINGS}
 
+    # A forgotten argument would add the whole bank, and a run never shrinks.
+    if stored.questions and not (requested.questions or requested.traces or stored.traces):
+        raise would_mix(
+            f"the questions came from {stored.questions}, and now from the built-in bank",
+            "Name that file again, or use another --out.",
+        )
     refuse_changes(fixed(stored), fixed(requested), "Restore that, or use another --out.")
     return replace(requested, samples=max(stored.samples, requested.samples))
 
