@@ -80,7 +80,7 @@ def test_repeated_and_foreign_rows_are_counted_and_not_scored(original, folder):
 def test_an_interrupted_run_is_refused(folder, part, kept):
     shards = getattr(folder, part)
     rewrite(shards, shards.read()[kept])
-    with pytest.raises(RunError, match="Run the same command again"):
+    with pytest.raises(RunError, match="Repeat its `forelens run` command"):
         score_run(folder)
 
 
@@ -153,6 +153,11 @@ def test_lenses_compete_over_the_layers_that_they_share(folder):
     scorecard = score_run(folder)
     assert scorecard.chosen_layers["logit"] == {"published": 0, "foresight": 0}
     assert set(scorecard.scores.query("lens == 'logit'")["layer"]) == {0, 1, 2}
+    assert "missing from jacobian, so every lens is judged at" in " ".join(scorecard.notes)
+
+
+def test_lenses_with_the_same_layers_need_no_note_on_them(original):
+    assert "layers are missing" not in " ".join(original[1].notes)
 
 
 def test_lenses_that_share_no_layer_choose_their_own_and_say_so(folder):
@@ -176,7 +181,7 @@ def test_every_trace_and_position_is_accounted_for(tmp_path):
     assert scorecard.unread_traces == short != []
     notes = " ".join(scorecard.notes)
     assert f"of 30 traces ({counts['traces cut off'] / 30:.0%})" in notes
-    assert short[0][0] in notes
+    assert f"By question id: {short[0][0]}" in notes
     assert "borrowed donors" in notes
     assert counts["questions that borrowed donors"] > 0
 

@@ -100,7 +100,7 @@ class Survey:
         if missing or not self.traces:
             raise RunError(
                 f"{folder.path} is unfinished: some of its traces are missing. "
-                "Run the same command again to finish it."
+                "Repeat its `forelens run` command to finish it."
             )
 
 

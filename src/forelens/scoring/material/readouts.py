@@ -91,7 +91,7 @@ def _fill_from_shards(
     if missing := filled.size - np.count_nonzero(filled):
         raise RunError(
             f"{folder.path} is unfinished: {missing:,} of {filled.size:,} readings are missing. "
-            "Run the same command again to finish it."
+            "Repeat its `forelens run` command to finish it."
         )
     return rows - filled.size
 

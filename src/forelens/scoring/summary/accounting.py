@@ -79,7 +79,8 @@ def _on_traces(survey: Survey, counts: Mapping[str, int]) -> Iterator[str]:
         names = [shortened(id_) + (f" (sample {n})" if several else "") for id_, n in unread]
         yield (
             f"In {len(unread):,} of {traces} the thought is too short to read, as a position "
-            f"needs {survey.manifest.study.reach} tokens of it to follow: {listed(names)}."
+            f"needs {survey.manifest.study.reach} tokens of it to follow. "
+            f"By question id: {listed(names)}."
         )
     if retokenised := counts["traces re-tokenised"]:
         yield (
@@ -103,8 +104,17 @@ def _on_kinds(survey: Survey) -> Iterator[str]:
 
 
 def _on_layers(survey: Survey, scores: pd.DataFrame) -> Iterator[str]:
-    if not shared_layers(survey.manifest):
+    manifest = survey.manifest
+    shared, inner = shared_layers(manifest), set(range(manifest.model.blocks - 1))
+    if not shared:
         yield "The lenses share no layer below the last block, so each chose among its own."
+    elif any(len(inner.intersection(lens.layers)) > len(shared) for lens in manifest.lenses):
+        partial = [shortened(lens.name) for lens in manifest.lenses if inner - set(lens.layers)]
+        yield (
+            f"Some layers are missing from {listed(partial)}, so every lens is judged at one of "
+            f"those that all share: {listed(list(map(str, shared)))}. The others may do better at "
+            "another layer; the chart by layer shows them all."
+        )
     if not _positions(scores[scores["split"] == SELECT], FORESIGHT):
         yield (
             "The select half is too small to choose layers on. Where it gave no figure, the "
