@@ -128,7 +128,7 @@ def test_a_grown_run_keeps_its_band_until_the_trials_are_moved_away(run, instrum
 def test_removals_are_skipped_where_no_drop_could_show(run):
     results = fl.thinking(run, limit=2)
     assert {row["experiment"] for row in stored(run, "thinking")} == {"modes"}
-    assert results.verdicts[-1].answer == "model too weak"
+    assert results.verdicts[-1].answer == "too few questions"
     assert "--removals" in results.verdicts[-1].sentence
     assert callable(fl.thinking)
 
@@ -159,7 +159,7 @@ def test_mistakes_get_a_message(run, instruments, tmp_path):
     with RunFolder(run).writing():
         assert "Another forelens process" in refusal("thinking", run)
     RunFolder(run).readings.files()[0].unlink()
-    assert "unfinished" in refusal("steer", run)
+    assert "Repeat its `forelens run` command" in refusal("steer", run)
 
     (tmp_path / "open.txt").write_text("Why?\nHow?\n")
     study = {"questions": tmp_path / "open.txt", "model": instruments / "planner"}

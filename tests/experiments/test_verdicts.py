@@ -142,6 +142,20 @@ def test_a_swap_is_scored_on_the_questions_answered_rightly_unedited(run, known,
     assert findings.counts["questions answered wrongly unedited, in swap"] == 24 - known
 
 
+def test_a_swap_with_no_question_names_the_columns_that_it_needs(tmp_path):
+    folder = Run(tmp_path, middle=None).folder
+    experiments = {"steering": SETTINGS | {"questions": {"swap": []}}}
+    folder.write_manifest(replace(folder.read_manifest(), experiments=experiments))
+    (verdict,) = score_run(folder).experiments["steering"].verdicts
+    assert "middle, swap_to and swap_answer" in verdict.sentence
+
+
+@pytest.mark.parametrize(("asked", "answer"), [(11, "too few questions"), (12, "model too weak")])
+def test_a_model_is_too_weak_only_if_it_was_asked_enough(run, asked, answer):
+    run.reported = run.reported[:asked]
+    assert run.thinking(lambda *_: ("", "Rome", {})).verdicts[-1].answer == answer
+
+
 def test_only_what_follows_the_thought_is_graded_and_cut_off_thoughts_are_apart(run):
     def reply(number, thinking, _):
         replies = [("Paris", None), ("Paris", "Rome"), ("Rome", "Paris")]

@@ -67,13 +67,21 @@ def steering_findings(trials: Trials) -> Findings:
         if len(rows):
             score(trials, rows)
         else:
-            none = "none of them gave a trial" if trials.planned(experiment) else "none is suitable"
+            none = _why_no_trial(trials, experiment)
             sentence = f"There are too few questions to tell {_CLAIMS[experiment][2]}: {none}."
             trials.verdicts.append(Verdict(experiment, TOO_FEW, sentence, JACOBIAN))
     traces = trials.survey.traces
     if len(traces) > len({trace.question_id for trace in traces}):
         trials.notes.append("Of a question's several samples, the first is used.")
     return trials.findings()
+
+
+def _why_no_trial(trials: Trials, experiment: str) -> str:
+    if trials.planned(experiment):
+        return "none of them gave a trial"
+    if experiment == SWAP:
+        return "no reported question has the columns answer, middle, swap_to and swap_answer"
+    return "none is suitable"
 
 
 def _remove(trials: Trials, rows: pd.DataFrame) -> None:

@@ -92,7 +92,7 @@ def thinking_findings(trials: Trials) -> Findings:
         else:
             reason = weakness(unedited) or "too few of the first questions were answered rightly"
             skipped = f"{reason}. The removals were skipped; --removals runs them all the same"
-            trials.verdicts.append(too_weak(THINKING, skipped))
+            trials.verdicts.append(_no_verdict(unedited, skipped))
     return trials.findings()
 
 
@@ -154,7 +154,7 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
         "thought that is cut off counts as not right, since an edit can cause that."
     )
     if reason := weakness(unedited):
-        trials.verdicts.append(too_weak(THINKING, reason))
+        trials.verdicts.append(_no_verdict(unedited, reason))
         return
     effect, own = partial(effect_of, margin=MARGIN, share=True), interaction[JACOBIAN]
     evidence = {
@@ -164,3 +164,11 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
     trials.verdicts.append(joint_verdict(THINKING, _CLAIMS, evidence, trials.run_size(REMOVAL)))
     logit = interaction[LOGIT]
     trials.verdicts += against_logit(THINKING, effect(own - logit), effect(logit))
+
+
+def _no_verdict(unedited: pd.DataFrame, reason: str) -> Verdict:
+    """The model is blamed only if it was asked questions enough to do better."""
+    if unedited["question_id"].nunique() >= LEAST_QUESTIONS:
+        return too_weak(THINKING, reason)
+    sentence = f"There are too few questions for a verdict: {reason}."
+    return Verdict(THINKING, TOO_FEW, sentence, JACOBIAN)
