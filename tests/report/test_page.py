@@ -58,6 +58,7 @@ def test_experiments_get_a_panel_for_each_outcome(browser, results):
     with opened(browser, results.report_path) as page:
         assert "dose" in flowing_text(page, "#figure-steering-plant")
         assert "A new outcome" in flowing_text(page, "#figure-thinking-removal")
+        assert "The dose is the share removed" in flowing_text(page, "#steering")
         assert "Entities of several tokens: 3" in flowing_text(page, "#steering")
         bar = page.locator("#figure-steering-remove .role-mark [aria-label]").first
         bar.scroll_into_view_if_needed()

@@ -38,6 +38,13 @@ def test_findings_give_each_effect_and_only_their_own_verdicts(results, capsys):
     assert "Thinking changes nothing." not in text
 
 
+def test_findings_leave_out_repeated_rows_and_empty_columns(results, capsys):
+    terminal.print_findings(results, "steering")
+    assert unwrapped(capsys.readouterr().out).count(" 0 0.000 [-0.050, 0.050]") == 1
+    terminal.print_findings(results, "thinking")
+    assert "share right condition value" in unwrapped(capsys.readouterr().out)
+
+
 def test_hostile_names_show_literally(hostile, capsys):
     terminal.print_results(hostile)
     terminal.print_comparison(Comparison({"[red]a": hostile}, None, ["\x1b[2J"], hostile.path))

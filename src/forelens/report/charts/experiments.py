@@ -7,7 +7,7 @@ import pandas as pd
 from forelens.report.charts.plots import Axis, Chart, bars, lines, noted
 from forelens.report.content.palette import palette_for
 from forelens.scoring.scorecard import Scorecard
-from forelens.scoring.verdicts.wording import capitalised
+from forelens.scoring.verdicts.wording import capitalised, counted
 
 
 def experiment_figures(scorecard: Scorecard) -> dict[str, list[Chart]]:
@@ -27,7 +27,7 @@ def _panel(name: str, rows: pd.DataFrame, lenses: list[str]) -> Chart:
     rows = noted(rows.assign(series=rows["direction"].replace("", "none")), signed=False)
     palette = palette_for([*lenses, *rows["series"]])
     title = capitalised(outcome)
-    about = f"{experiment.capitalize()}: up to {rows['questions'].max():,} questions."
+    about = f"{experiment.capitalize()}: up to {counted(rows['questions'].max(), 'question')}."
     if rows.groupby("series")["dose"].nunique().max() > 1:
         return lines(name, rows, palette, title, about, Axis(), "dose")
     if rows["condition"].ne("").any():

@@ -13,9 +13,10 @@ _CONTROLS = {
     OUTPUT: _DARK,
     NEXT_TOKEN: _MID,
     FREQUENT: _PALE,
+    # `random` is drawn beside each of the other two, which never meet.
     "unrelated": _DARK,
-    "random": _MID,
-    "none": _PALE,
+    "random": _PALE,
+    "none": _DARK,
 }
 
 Palette = dict[str, str]

@@ -13,6 +13,7 @@ from forelens.report.content.wording import REASONING
 from forelens.report.explorer.thought import Thought
 from forelens.report.peek import Peek
 from forelens.report.terminal import show
+from forelens.study import TOP_K
 
 WORDS_PER_CELL = 3
 MAP_ROWS = 12
@@ -32,7 +33,10 @@ def print_peek(peek: Peek) -> None:
         show.line(reply)
     if len(thought.positions):
         show.heading("What each lens reads, at the layer that foresees most in this thought")
-        show.line("Its first words; word+N is a new word in its top 10, written N tokens later.")
+        show.line(
+            f"Its top {WORDS_PER_CELL} after each token. word+N is a new word in its top {TOP_K}, "
+            "written N tokens later."
+        )
         show.block(_reading_table(thought))
     for title, picture in _rank_maps(thought, peek.ranks, Console().width):
         show.heading(title)

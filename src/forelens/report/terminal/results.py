@@ -12,6 +12,7 @@ from forelens.report.content.published import published_table
 from forelens.report.content.wording import REASONING, figure, with_interval
 from forelens.report.results import Results
 from forelens.report.terminal import show
+from forelens.scoring.experiments.estimates import NONE
 from forelens.scoring.measures import headline_measures
 from forelens.scoring.verdicts.wording import counted
 
@@ -37,12 +38,7 @@ def print_findings(results: Results, experiment: str) -> None:
     findings = results.scorecard.experiments[experiment]
     for (name, outcome), rows in findings.effects.groupby(["experiment", "outcome"], sort=False):
         show.heading(f"{name}: {outcome}")
-        labels = rows[["condition", "direction"]].assign(
-            dose=["" if pd.isna(dose) else f"{dose:g}" for dose in rows["dose"]]
-        )
-        values = [with_interval(r.value, r.low, r.high, signed=False) for r in rows.itertuples()]
-        labels = labels.loc[:, labels.ne("").any()]
-        show.table(labels.assign(**{"value [95% interval]": values}, questions=rows["questions"]))
+        show.table(_effect_table(rows))
     _verdicts(findings.verdicts)
     show.caveats(left_out(findings.counts), findings.notes)
     show.report_path(results.report_path)
@@ -70,6 +66,18 @@ def _score_table(results: Results) -> pd.DataFrame:
         for row in foresight.rows(scores).itertuples()
     }
     return pd.DataFrame(columns).reset_index(names="readout")
+
+
+def _effect_table(rows: pd.DataFrame) -> pd.DataFrame:
+    # Dose 0 is stored once for each direction, and is the same run in all of them.
+    rows = rows.assign(direction=rows["direction"].mask(rows["dose"] == 0, NONE))
+    rows = rows.drop_duplicates(["condition", "direction", "dose"])
+    labels = rows[["condition", "direction"]].assign(
+        dose=["" if pd.isna(dose) else f"{dose:g}" for dose in rows["dose"]]
+    )
+    labels = labels.loc[:, ~labels.isin(["", NONE]).all()]
+    values = [with_interval(r.value, r.low, r.high, signed=False) for r in rows.itertuples()]
+    return labels.assign(**{"value [95% interval]": values}, questions=rows["questions"])
 
 
 def _verdicts(verdicts: Sequence[Verdict]) -> None:
