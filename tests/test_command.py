@@ -94,6 +94,9 @@ def test_help_and_finished_runs_need_no_torch(finished):
         ("run --config absent.toml", "absent.toml"),
         ("run --model MODEL", "forelens fit jacobian --model"),
         ("run --model MODEL --lens absent.pt", "no lens file"),
+        ("run --model MODEL --lens logit,jacobian", "one --lens for each"),
+        ("run --model ./misspelt", "Check the model's name"),
+        ("run MODEL --model MODEL --lens logit", "folder goes after --out"),
         ("run --model MODEL --lens logit --device tpu", "not available"),
         ("run absent.csv --model MODEL --lens logit", "no question file"),
         ("peek Why? --model MODEL --lens logit --track floccinaucity", "not one token"),
@@ -148,3 +151,23 @@ def test_the_shipped_lens_belongs_to_the_default_model_and_reads_a_fact(smollm2)
         for layer, state in states.items()
     ]
     assert smollm2.chat.spellings("Paris")[0] in best
+
+
+def test_a_peek_replaces_a_page_and_no_other_file(model_folder, tmp_path):
+    seen = fl.peek("Why?", model_folder, lenses=["logit"], max_new_tokens=2)
+    for name in ("questions.csv", "peek.html"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(SettingsError, match="left alone"):
+        seen.save(tmp_path / "questions.csv")
+    assert (tmp_path / "questions.csv").read_text() == "mine"
+    assert "Why?" in seen.save(tmp_path / "peek.html").read_text(encoding="utf-8")
+
+
+def test_a_question_file_in_place_of_a_study_is_refused():
+    with pytest.raises(SettingsError, match=r"Study\(questions="):
+        fl.run("questions.csv")
+
+
+def test_results_can_be_scored_again_like_their_folder(finished):
+    results = fl.Results.load(finished[0])
+    pd.testing.assert_frame_equal(fl.rescore(results).scores, results.scores)

@@ -16,6 +16,7 @@ from forelens.names import BASELINES, LOGIT
 RESERVED_NAMES = (LOGIT, *BASELINES)
 
 _NAMED = re.compile(r"([^=/\\]+)=(.+)")
+_WORDS = re.compile(r"[\w, -]+")
 
 
 def resolve_lenses(requests: Sequence[Any], model: str) -> list[Lens]:
@@ -52,6 +53,11 @@ def _load(request: str, model: str) -> FittedLens:
         raise LensError("The logit lens is always read, under its own name. Leave it out.")
     elif source == "tuned" and not Path(source).exists():
         raise _unfitted("tuned", model)
+    elif _WORDS.fullmatch(source) and not Path(source).exists():
+        raise LensError(
+            f"There is no lens named {source!r}. Give logit, jacobian or a lens file, with one "
+            "--lens for each."
+        )
     else:
         lens = load_lens(source)
     lens.name = name or lens.name
@@ -69,7 +75,7 @@ def _ready(model: str) -> str:
 def _unfitted(kind: str, model: str) -> LensError:
     file = f"{Path(model).name}-{kind}.safetensors"
     return LensError(
-        f"There is no ready {kind} lens for {model}. Fit one:\n"
+        f"There is no ready {kind} lens for {model}. Check the model's name, or fit one:\n"
         f"  forelens fit {kind} --model {model} --out {file}\n"
         f"and pass --lens {file}, or pass --lens logit to do without."
     )

@@ -13,14 +13,14 @@ COMPARISON_FOLDER = Path("runs", "comparison")
 
 
 def rescore(
-    run: str | Path,
+    run: str | Path | Results,
     *,
     horizons: Sequence[int] | None = None,
     margin: float | None = None,
     published_margin: float | None = None,
 ) -> Results:
     """Write a run's scores and report again, with other horizons or margins if given."""
-    folder = RunFolder(run)
+    folder = RunFolder(run.path if isinstance(run, Results) else run)
     study = folder.read_manifest().study
     changes = {"horizons": horizons, "margin": margin, "published_margin": published_margin}
     study = replace(study, **{k: v for k, v in changes.items() if v is not None})  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from forelens.errors import SettingsError
 from forelens.lenses.reading import read_traces
 from forelens.lenses.resolving import resolve_lenses
 from forelens.models.loading import model_name
@@ -47,6 +48,10 @@ def run(
     place of `study.model`.
     """
     study = study or Study()
+    if not isinstance(study, Study):
+        raise SettingsError(
+            f'run takes a Study, such as Study(questions="quiz.csv"), not {study!r:.80}.'
+        )
     model = study.model if model is None else model
     study = replace(study, model=model_name(model))
     folder = RunFolder(out or default_folder(study))

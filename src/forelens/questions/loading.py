@@ -39,6 +39,10 @@ def load_questions(
     named, notes = columns or {}, Notes()
     check_roles(named)
     path = BANK if source is None else local_path(source, InputError)
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, not a question file. A run's folder goes after --out."
+        )
     rows = read_rows(path, sheet, named, notes)
     if all(is_blank(cell) for row in rows for cell in row.cells.values()):
         raise InputError(f"{path} holds no questions. Check that it is the right file.")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from forelens.errors import SettingsError
 from forelens.records import Question, Trace
 from forelens.report.content.facts import without_folders
 from forelens.report.content.palette import palette_for
@@ -40,6 +41,10 @@ class Peek:
     def save(self, path: str | Path) -> Path:
         """Write the explorer as one offline page."""
         file = Path(path).expanduser()
+        if file.exists() and file.suffix.lower() not in (".html", ".htm"):
+            raise SettingsError(
+                f"{file} exists and is not a page, so it was left alone. Name an .html file."
+            )
         write_text(file, self._page())
         return file
 
