@@ -219,7 +219,7 @@ def test_workbook_warns_of_dates_and_uncomputed_formulas(load):
     loaded = load("q.xlsx", workbook(A=ROWS, B=rows), sheet="b")
     assert pairs(loaded) == [("Three of four?", "2024-03-04"), ("Sum?", None)]
     notes = "\n".join(loaded.notes)
-    assert "typed as 3/4: 1 (row 2)" in notes
+    assert "such as 3/4 into one): 1 (row 2)" in notes
     assert "saves their values: 1 (B3)" in notes
     assert "Read sheet 'B', and not 'A'" in notes
 

@@ -50,7 +50,9 @@ def read_sheet(path: Path, sheet: str | None, named: Mapping[str, str], notes: N
         notes.add(f"Read sheet {sheet!r}, and not {', '.join(map(repr, others))}.")
     for number, values in enumerate(sheets[sheet], start=1):
         if any(isinstance(value, _DATE) for value in values):
-            notes.count("Rows with a date, which may have been typed as 3/4", f"row {number}")
+            notes.count(
+                "Rows with a date (spreadsheets turn text such as 3/4 into one)", f"row {number}"
+            )
     return grids[sheet]
 
 
