@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -171,3 +172,15 @@ def test_a_question_file_in_place_of_a_study_is_refused():
 def test_results_can_be_scored_again_like_their_folder(finished):
     results = fl.Results.load(finished[0])
     pd.testing.assert_frame_equal(fl.rescore(results).scores, results.scores)
+
+
+def test_a_run_that_grows_from_a_second_file_names_both(model_folder, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.csv").write_text(f"id,question\n{name},Why {name}?\n")
+        study = fl.Study(
+            model=model_folder, questions=tmp_path / f"{name}.csv", lenses="logit", max_new_tokens=4
+        )
+        results = fl.run(study, tmp_path / "run")
+    assert len(results.traces) == 2
+    assert Path(results.study.questions).name == "second.csv"
+    assert "Some of the questions came from first.csv." in results.manifest.notes

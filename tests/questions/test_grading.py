@@ -51,6 +51,12 @@ def test_last_stated_answer_is_graded(reply, right, wrong):
     assert not matches(reply, wrong)
 
 
+def test_a_percentage_equals_its_fraction_only_with_its_sign():
+    assert matches("The answer is 75%.", "0.75")
+    assert matches("The answer is 75%.", "75")
+    assert not matches("The answer is 75.", "0.75")
+
+
 def test_any_alias_counts():
     assert matches("It is Peking.", "Beijing", ["Peking"])
 

@@ -1,6 +1,7 @@
 """From what `--lens` is given to lens objects, before any model is loaded."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -31,6 +32,8 @@ def resolve_lenses(requests: Sequence[Any], model: str) -> list[Lens]:
 
 def _resolve(request: Any, model: str) -> Lens:
     lens = _load(str(request), model) if isinstance(request, str | Path) else request
+    if isinstance(lens, type):
+        raise LensError(f"{lens.__name__} is a class. Pass an object of it: {lens.__name__}().")
     if missing := [part for part in ("name", "layers", "transport") if not hasattr(lens, part)]:
         raise LensError(f"A lens needs a name, layers and transport; {lens!r} has no {missing[0]}.")
     if not (isinstance(lens.name, str) and lens.name.strip()):
@@ -73,9 +76,9 @@ def _ready(model: str) -> str:
 
 
 def _unfitted(kind: str, model: str) -> LensError:
-    file = f"{Path(model).name}-{kind}.safetensors"
+    file = shlex.quote(f"{Path(model).name}-{kind}.safetensors")
     return LensError(
         f"There is no ready {kind} lens for {model}. Check the model's name, or fit one:\n"
-        f"  forelens fit {kind} --model {model} --out {file}\n"
+        f"  forelens fit {kind} --model {shlex.quote(model)} --out {file}\n"
         f"and pass --lens {file}, or pass --lens logit to do without."
     )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from forelens.errors import LensError, RunError
 from forelens.lenses.interface import Lens
@@ -43,6 +44,9 @@ def plan_run(folder: RunFolder, study: Study, chat: Chat, lenses: Sequence[Lens]
         questions = joined_questions(_stored_questions(folder, study, chat, questions), questions)
         if len(questions) > asked:
             notify(f"{folder.path} holds {len(questions) - asked} more questions, which are kept.")
+            if earlier.study.questions != study.questions:
+                source = Path(earlier.study.questions or "the built-in bank").name
+                notes = [*notes, f"Some of the questions came from {source}."]
         imported = _not_stored(folder, imported)
 
     done, samples = stored_traces(folder), range(0 if study.traces else study.samples)

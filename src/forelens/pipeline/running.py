@@ -56,7 +56,7 @@ def run(
     study = replace(study, model=model_name(model))
     folder = RunFolder(out or default_folder(study))
     with folder.writing():
-        requested = resolve_lenses([*study.lenses, *lenses], study.model)
+        requested = resolve_lenses([*study.lenses, *Study(lenses=lenses).lenses], study.model)
         chat = chat_for(study, model, tokenizer)
         plan = plan_run(folder, study, chat, requested)
         with start_workers(plan.study, model, chat, plan.lenses) as pool:

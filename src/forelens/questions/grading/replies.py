@@ -14,6 +14,7 @@ from forelens.records import Question
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
 _ARTICLES = ("a", "an", "the")
 _FORMULA = re.compile(r"[\\^_{}=+<>]|^[(\[]|^[\W\d]*$")
+_PERCENT = re.compile(r" ?(?:\\?%|per ?cent)")
 _RESULT_CUE = re.compile(r"(?:=|\b(?:is|equals|get))[ :]*$")
 _LETTER = re.compile(
     r"^\(?([A-Z])(?=[).:,]|$| is\b| -)"
@@ -41,7 +42,9 @@ def matches(reply: str, answer: str, aliases: Sequence[str] = ()) -> bool:
 
 def _states(reply: str, gold: str, asked: str) -> bool:
     if (number := as_number(gold)) is not None:
-        return _stated_number(reply, asked) == number
+        said = _stated_number(reply, asked)
+        # A workbook stores the 75% that it shows as 0.75.
+        return said == number or (said == 100 * number and said in _percentages(reply))
     stated = _final_statement(reply).text
     if _FORMULA.search(undecorated(gold)):
         result = re.split(r"=|\bis\b", stated)[-1]
@@ -49,6 +52,10 @@ def _states(reply: str, gold: str, asked: str) -> bool:
     if re.fullmatch("[A-Z]", gold):
         return _letters_in(stated) == {gold}
     return _affirms(stated, gold)
+
+
+def _percentages(reply: str) -> set[Fraction]:
+    return {value_of(n) for n in NUMBER.finditer(reply) if _PERCENT.match(reply, n.end())}
 
 
 def _final_statement(reply: str) -> Statement:
