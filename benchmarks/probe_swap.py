@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument(
         "--last-layer",
         type=int,
-        default=27,
+        default=28,
         help="The band runs from a third of the depth through this layer: a run's chosen one.",
     )
     flags = parser.parse_args()
