@@ -1,7 +1,7 @@
 """Ask each question with thinking and without: unedited, and with the silent content removed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -19,8 +19,8 @@ from forelens.records import Question, Trace
 from forelens.runs.tables import IDS
 from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, NONE, RANDOM
 from forelens.scoring.experiments.trials import MODES, REMOVAL
-from forelens.seeds import seed_for
 from forelens.study import Study
+from forelens.traces.thinking import trace_job
 
 BOTH_MODES = (True, False)
 REMOVED = (JACOBIAN, LOGIT, RANDOM)
@@ -104,14 +104,11 @@ def run_removals(
 
 def _job(model: Model, study: Study, question: Question, thinking: bool, live: bool) -> Job:
     """Every reply to a question has the random numbers of the run's own first thought on it."""
-    chat = model.chat
-    return Job(
-        chat.prompt_ids(question, thinking),
-        study.max_new_tokens or chat.token_budget,
-        seed_for("trace", study.seed, question.id, 0),
-        # Without a thought, the silent steps are taken while the question is being read.
-        live_from=question_span(chat, question, thinking).start if live else None,
-    )
+    job = trace_job(model.chat, study, question, 0, thinking)
+    if not live:
+        return job
+    # Without a thought, the silent steps are taken while the question is being read.
+    return replace(job, live_from=question_span(model.chat, question, thinking).start)
 
 
 def _replies(

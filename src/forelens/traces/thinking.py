@@ -18,16 +18,21 @@ def settled(study: Study, chat: Chat) -> Study:
     return replace(study, max_new_tokens=budget, **vars(sampling))
 
 
+def trace_job(
+    chat: Chat, study: Study, question: Question, sample: int, thinking: bool = True
+) -> Job:
+    """The prompt, the token budget and the random numbers of one trace."""
+    budget = study.max_new_tokens or chat.token_budget
+    seed = seed_for("trace", study.seed, question.id, sample)
+    return Job(chat.prompt_ids(question, thinking), budget, seed)
+
+
 def think(
     model: Model, study: Study, wanted: Sequence[tuple[Question, int]]
 ) -> Iterator[list[Trace]]:
     """After every decoding step, yield the traces that it finished, if any."""
     chat = model.chat
-    budget = study.max_new_tokens or chat.token_budget
-    jobs = [
-        Job(chat.prompt_ids(question), budget, seed_for("trace", study.seed, question.id, sample))
-        for question, sample in wanted
-    ]
+    jobs = [trace_job(chat, study, question, sample) for question, sample in wanted]
     for finished in decode(model, jobs, study.sampling(chat.convention.sampling)):
         yield [
             chat.trace(*wanted[at], jobs[at].prompt_ids, branch.output_ids, branch.ending or "stop")
