@@ -10,6 +10,7 @@ import pytest
 
 import forelens as fl
 from forelens.errors import SettingsError
+from forelens.models.decoding import all_states
 from tests.support.command import forelens, forelens_process
 from tests.support.faults import succeed, tiny_fit, write_corpus
 
@@ -146,7 +147,7 @@ def test_the_shipped_lens_belongs_to_the_default_model_and_reads_a_fact(smollm2)
     steerer = fl.Steerer(smollm2)
     assert steerer.lens.provenance["n_prompts"] >= 50
     ids = smollm2.chat.encode_document("Fact: The capital of the country called France is")
-    states = smollm2.states([ids], [[len(ids) - 1]], steerer.lens.layers)
+    states = all_states(smollm2, [ids], [[len(ids) - 1]], steerer.lens.layers)
     best = [
         smollm2.head.top(steerer.lens.transport(state, layer), 1)[1].item()
         for layer, state in states.items()

@@ -3,6 +3,7 @@
 Names are imported on first use, so that opening a finished run loads no torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from forelens.records import Question, Trace
     from forelens.report import Results
     from forelens.study import Study
+
+# Huge pages halve the time that a large model takes to load on a CPU, and quicken each step. torch
+# has no call for them, and reads this at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _PUBLIC = {
     "errors": ["ForelensError"],

@@ -1,7 +1,7 @@
 """The values that pass from one stage to the next."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Ending = Literal["stop", "length"]
 TraceKey = tuple[str, int]
@@ -61,6 +61,13 @@ class Trace:
     def cut_off(self) -> bool:
         """The budget ended the thought."""
         return self.ending == "length" and self.answer_start is None
+
+
+class Written(NamedTuple):
+    """What the model has written so far, of one text."""
+
+    ids: tuple[int, ...]
+    ended: bool
 
 
 @dataclass(frozen=True)

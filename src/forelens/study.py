@@ -1,6 +1,7 @@
 """Every setting of a study, checked when it is made."""
 
 import math
+import operator
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 FORESIGHT_LAGS = range(4, 25)
 TOP_K = 10
+
+Layers = str | slice | Sequence[int]
+"""A slice, a list, or either as text: "12:35" or "12,20"."""
 
 _DEFAULTS = {"model": DEFAULT_MODEL, "limit": None, "positions": 16, "donors": "kind"}
 PRESETS = {"replication": {"model": "Qwen/Qwen3-8B", "limit": 48, "positions": 12, "donors": "any"}}
@@ -81,6 +85,12 @@ class Study:
     gpus_per_worker: int = 1
     """With `ray`, for a model that is too large for one GPU."""
 
+    def __new__(cls, **settings: Any) -> Self:
+        study = super().__new__(cls)
+        stated = {name for name, value in settings.items() if not _is_open(value)}
+        object.__setattr__(study, "_stated", stated)
+        return study
+
     def __post_init__(self) -> None:
         require_choice("preset", self.preset, (None, *PRESETS))
         for name, default in PRESETS.get(self.preset or "", _DEFAULTS).items():
@@ -107,6 +117,16 @@ class Study:
                 f"{path} has unknown settings: {', '.join(unknown)}. Use {', '.join(known)}."
             )
         return cls(**settings | overrides)
+
+    def states(self, name: str) -> bool:
+        """Whether this setting was given, itself or by a preset, and not left to its default."""
+        return name in vars(self)["_stated"] or name in PRESETS.get(self.preset or "", ())
+
+    def stated(self) -> dict[str, Any]:
+        return {name: value for name, value in self.to_dict().items() if self.states(name)}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
 
     @property
     def reach(self) -> int:
@@ -151,6 +171,27 @@ class Study:
         self.sampling(Sampling(1.0))
 
 
+def layers_among(available: range, wanted: Layers | None) -> list[int]:
+    """The layers that `wanted` names, in order; all of them for None."""
+    try:
+        if isinstance(wanted, str) and ":" in wanted:
+            wanted = slice(*(int(part) if part.strip() else None for part in wanted.split(":")))
+        elif isinstance(wanted, str):
+            wanted = [int(part) for part in wanted.split(",")]
+        if wanted is None or isinstance(wanted, slice):
+            chosen = set(available[wanted or slice(None)])
+        else:
+            chosen = set(map(operator.index, wanted))
+    except (TypeError, ValueError):
+        chosen = set()
+    if not (chosen and chosen <= set(available)):
+        raise SettingsError(
+            f"layers must be a slice such as 2:8, or a list such as 2,5, of the layers "
+            f"{available[0]} to {available[-1]}, not {wanted!r}."
+        )
+    return sorted(chosen)
+
+
 def require_whole(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -171,6 +212,10 @@ def require_choice(name: str, value: object, choices: tuple[str | None, ...]) ->
     if value not in choices:
         known = ", ".join(choice for choice in choices if choice)
         raise SettingsError(f"{name} must be one of {known}, not {value!r}.")
+
+
+def _is_open(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
 
 
 def _plain(value: Any) -> Any:

@@ -29,10 +29,10 @@ def test_controls_move_the_state_exactly_as_far(experiment, matched):
     edits = Arms(model, lenses, {1: 5.0}, [trial]).edits(trial)
     assert all(edit.positions == trial.positions for edit in edits[1:])
 
-    editor = Editor(model, edits[1:], len(edits), len(edits))
+    editor = Editor(model, edits[1:], len(edits))
     editor.load(range(len(edits)), edits)
     leaders = [-1 if e is None or e.as_large_as is None else e.as_large_as for e in edits]
-    editor.aim([Aim(slot, True, 0, leader) for slot, leader in enumerate(leaders)])
+    editor.aim([Aim(slot, True, 0, leader) for slot, leader in enumerate(leaders)], len(edits))
     states = torch.randn(32).expand(len(edits), 1, -1)
     moved = dict(zip(arms, (editor(1, states) - states).norm(dim=-1), strict=True))
     assert moved["jacobian", 0] == 0 < moved["jacobian", 1]

@@ -35,7 +35,7 @@ def shards(monkeypatch):
     def counted_map(pool, work, shards):
         for shard in shards:
             for result in whole_map(pool, *pickle.loads(pickle.dumps((work, [shard])))):
-                if "experiment" in getattr(result, "column_names", ()):
+                if getattr(result, "table", None):
                     if len(done) == done.fatal:
                         raise fl.ForelensError("The machine was lost.")
                     done.append(result)

@@ -1,4 +1,4 @@
-"""Edits in the decoding loop and in one pass, against plain hooks on the user's own model."""
+"""Edits in the decoding loop, against plain hooks on the user's own model."""
 
 from contextlib import ExitStack, contextmanager
 
@@ -8,10 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from forelens.experiments.design import random_direction
-from forelens.experiments.one_pass import edited_log_probs, edited_pass
 from forelens.experiments.silencing import Silencer, projection
 from forelens.lenses.interface import JacobianLens, LogitLens
-from forelens.models.decoding import Job, decode_all
+from forelens.models.decoding import Job, all_states, decode_all
 from forelens.models.editor import Aim, Editor
 from forelens.models.edits import Edit
 from forelens.scoring.words import Words
@@ -58,29 +57,29 @@ def plain_logits(model, ids, change, layers=LAYERS):
         return model.network(torch.tensor([ids], device=model.device)).logits[0]
 
 
-def plain_log_probs(model, ids):
+def plain_log_probs(model, ids, at=AT):
     """What `every_edit` should give, each written out by hand."""
     first, second = ({k: v.to(model.device) for k, v in vectors(n).items()} for n in (0, 1))
     clean, removed = {}, {}
 
     def keep(layer, states):
-        clean[layer] = states[AT].clone()
+        clean[layer] = states[at].clone()
 
     def add(layer, states):
-        states[AT] += first[layer]
+        states[at] += first[layer]
 
     def remove(layer, states):
         unit = first[layer] / first[layer].norm()
-        removed[layer] = 0.7 * (states[AT] @ unit)[:, None] * unit
-        states[AT] -= removed[layer]
+        removed[layer] = 0.7 * (states[at] @ unit)[:, None] * unit
+        states[at] -= removed[layer]
 
     def swap(layer, states):
         pair = torch.stack([first[layer], second[layer]])
-        now, unedited = (each @ torch.linalg.pinv(pair) for each in (states[AT], clean[layer]))
-        states[AT] += (unedited.flip(1) - now) @ pair
+        now, unedited = (each @ torch.linalg.pinv(pair) for each in (states[at], clean[layer]))
+        states[at] += (unedited.flip(1) - now) @ pair
 
     def match(layer, states):
-        states[AT] += removed[layer].norm(dim=1)[:, None] * second[layer] / second[layer].norm()
+        states[at] += removed[layer].norm(dim=1)[:, None] * second[layer] / second[layer].norm()
 
     logits = torch.stack([plain_logits(model, ids, f) for f in (keep, add, remove, swap, match)])
     return logits.log_softmax(-1)[:, range(len(ids) - 1), ids[1:]].cpu()
@@ -91,13 +90,12 @@ def cached_log_probs(model, ids, edits):
     return torch.tensor([branch.log_probs for branch in branches])
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama", "gemma2", "gpt2"])
-def test_cached_and_uncached_edits_agree_with_plain_hooks(architecture, device):
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "gemma2", "gpt2", "granite"])
+def test_edits_agree_with_plain_hooks(architecture, device):
     model = tiny_model(architecture, device)
     ids = model.probe_ids(20)
     expected = plain_log_probs(model, ids)
     assert ((expected[1:] - expected[0])[:, AT.stop :].abs().amax(1) > 0.005).all()
-    assert_close(edited_log_probs(model, ids, every_edit()), expected, **CLOSE)
     assert_close(cached_log_probs(model, ids, every_edit()), expected, **CLOSE)
 
 
@@ -110,7 +108,7 @@ def test_a_job_gives_the_same_whatever_shares_its_batch(device):
     for job, branches in zip(jobs, together, strict=True):
         (alone,) = decode_all(model, [job], Sampling(1.0))
         assert [b.output_ids for b in branches] == [b.output_ids for b in alone]
-        uncached = edited_log_probs(model, job.prompt_ids, job.edits)[:, -3:]
+        uncached = plain_log_probs(model, job.prompt_ids, job.edits[1].positions)[:, -3:]
         assert_close(torch.tensor([b.log_probs for b in branches]), uncached, **CLOSE)
 
 
@@ -149,38 +147,35 @@ def test_dose_0_is_exactly_the_unedited_run(device):
     assert dosed.log_probs != unedited.log_probs
     ((alone,),) = decode_all(model, [Job(ids, 12, 3)], Sampling(1.0))
     assert alone.output_ids == unedited.output_ids
-    states = edited_pass(model, ids, edits[:5])
-    assert torch.equal(states[1:], states[:1].expand(4, -1, -1))
 
 
 def test_an_edit_after_the_last_block_changes_no_later_position(device):
     model = tiny_model(device=device)
     edits = [None, Edit.add({model.blocks - 1: vectors(0)[1]}, AT)]
-    for route in (cached_log_probs, edited_log_probs):
-        unedited, edited = route(model, model.probe_ids(20), edits)
-        assert (unedited != edited).nonzero().flatten().tolist() == list(AT)
+    unedited, edited = cached_log_probs(model, model.probe_ids(20), edits)
+    assert (unedited != edited).nonzero().flatten().tolist() == list(AT)
 
 
 def test_every_row_of_a_batch_is_edited_and_hooks_never_linger(device):
     model = tiny_model(device=device)
     push = vectors(0)[1]
-    editor = Editor(model, [Edit.add({1: push}, [0])], slots=1, rows=2)
+    editor = Editor(model, [Edit.add({1: push}, [0])], slots=1)
     editor.load([0], [Edit.add({1: push}, [0])])
-    editor.aim([Aim(0, True)] * 2)
+    editor.aim([Aim(0, True)] * 2, 2)
     texts = [[5], [9]]
-    before = model.states(texts, [[0], [0]], [1])[1]
+    before = all_states(model, texts, [[0], [0]], [1])[1]
     with pytest.raises(KeyboardInterrupt), model.anatomy.hooked([1], editor):
-        assert_close(model.states(texts, [[0], [0]], [1])[1], before + push.to(device))
+        assert_close(all_states(model, texts, [[0], [0]], [1])[1], before + push.to(device))
         raise KeyboardInterrupt
-    assert torch.equal(model.states(texts, [[0], [0]], [1])[1], before)
+    assert torch.equal(all_states(model, texts, [[0], [0]], [1])[1], before)
 
 
 def through_editor(edit, state, layers):
     """`state` [2] after `edit` at each layer, where the blocks between change nothing."""
     model = tiny_model()
-    editor = Editor(model, [edit], slots=1, rows=2)
+    editor = Editor(model, [edit], slots=1)
     editor.load([0], [edit])
-    editor.aim([Aim(), Aim(0, True, clean=0)])
+    editor.aim([Aim(), Aim(0, True, clean=0)], 2)
     states = widened(state).expand(2, 1, -1)
     for layer in layers:
         states = editor(layer, states)

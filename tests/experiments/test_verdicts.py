@@ -40,8 +40,8 @@ class Run:
         return [self.token[word] for word in text.split()]
 
     def findings(self, name, schema, rows):
-        with self.folder.trials(name).appending() as append:
-            append(pa.Table.from_pylist(rows, schema))
+        with self.folder.trials(name).appending() as appender:
+            appender.append(pa.Table.from_pylist(rows, schema))
         planned = {row["experiment"]: self.reported for row in rows}
         experiments = {name: SETTINGS | {"questions": planned}}
         self.folder.write_manifest(replace(self.folder.read_manifest(), experiments=experiments))

@@ -1,13 +1,16 @@
+import weakref
+
 import pytest
 import torch
 
 import forelens as fl
-from forelens.errors import InputError
+from forelens.errors import InputError, SettingsError
 from forelens.lenses.fitting import jacobian, local_jacobians
 from forelens.lenses.fitting.corpus import corpus_pieces
-from forelens.lenses.fitting.jacobian import JacobianEstimator, autograd_route
+from forelens.lenses.fitting.jacobian import JacobianEstimator, autograd_route, unbatched_route
 from forelens.lenses.fitting.local_jacobians import local_route
 from forelens.lenses.fitting.running_mean import RunningMean
+from forelens.pipeline.fitting import _in_order
 from tests.support import references
 from tests.support.tiny_models import WINDOWED, tiny_model, tiny_network, tiny_tokenizer
 
@@ -38,7 +41,7 @@ def test_a_running_sum_over_three_positions_gives_twice_the_identity():
 
     anatomy = tiny_model(num_hidden_layers=2).anatomy
     anatomy.blocks[1] = RunningSum()
-    found = autograd_route(anatomy, torch.ones(1, 19, dtype=torch.long), torch.eye(32))
+    found = dict(autograd_route(anatomy, torch.ones(1, 19, dtype=torch.long), torch.eye(32), 0))
     assert torch.equal(found[0], 2 * torch.eye(32))
 
 
@@ -66,10 +69,10 @@ def test_running_out_of_memory_splits_the_rows(monkeypatch):
     ids = model.probe_ids(24)
     expected = JacobianEstimator(model)(ids)
 
-    def cramped(anatomy, ids, cotangents):
+    def cramped(anatomy, ids, cotangents, lowest):
         if len(cotangents) > 10:
             raise torch.OutOfMemoryError
-        return local_route(anatomy, ids, cotangents)
+        return local_route(anatomy, ids, cotangents, lowest)
 
     monkeypatch.setattr(jacobian, "local_route", cramped)
     torch.testing.assert_close(JacobianEstimator(model)(ids), expected)
@@ -89,14 +92,67 @@ def test_prompts_weigh_equally_and_short_ones_are_counted_out():
 def test_convergence_is_the_relative_change_of_the_mean():
     mean = RunningMean()
     for value in (1.0, 3.0, 2.0):
-        mean.add(torch.full((2, 3, 3), value))
+        mean.add([0, 1], torch.full((2, 3, 3), value))
     assert mean.changes == pytest.approx([1, 0.5, 0])
 
 
-def test_a_corpus_is_cut_as_for_the_released_lenses(tmp_path):
+def test_prompts_come_from_every_document_before_any_gives_a_second(tmp_path):
     file = tmp_path / "corpus.txt"
-    file.write_text(f" = Title = \n\n {'a' * 1500} \r\n = = Part = = \n{'b' * 2600}\n")
-    assert list(corpus_pieces(file)) == [f"{'a' * 1500} {'b' * 498}", "b" * 2000, "b" * 102]
+    first = f" = One = \n\n {'a' * 1500} \r\n = = Part = = \n{'b' * 2600}\n"
+    file.write_text(f"{first} = Stub = \nc\n = Two = \n{'d' * 2500}\n")
+    starts = [f"{'a' * 1500} {'b' * 499}", f"c {'d' * 1998}"]
+    assert list(corpus_pieces(file)) == [*starts, "b" * 2000, "d" * 502, "b" * 101]
+
+
+def test_each_record_is_a_document_and_one_long_text_is_read_out_of_order(tmp_path):
+    records, text = tmp_path / "corpus.jsonl", tmp_path / "corpus.txt"
+    records.write_text("".join(f'{{"text": "{letter * 4000}"}}\n' for letter in "abc"))
+    assert "".join(piece[0] for piece in corpus_pieces(records)) == "abcabc"
+    text.write_text("".join(letter * 2000 for letter in "abcdefghijkl"))
+    order = "".join(piece[0] for piece in corpus_pieces(text))
+    assert "".join(sorted(order)) == "abcdefghijkl" != order
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
+@pytest.mark.parametrize(
+    ("layers", "chosen"), [("2:5", [2, 3, 4]), ("-2:", [3, 4]), (range(1, 5, 2), [1, 3])]
+)
+def test_a_fit_of_some_layers_equals_those_of_a_whole_fit(architecture, layers, chosen):
+    windows = {"layer_types": ["full_attention"] * 6}
+    model, prompts = tiny_model(architecture, num_hidden_layers=6, **windows), ["Why not? " * 9]
+    whole, some = fl.fit_jacobian(model, prompts), fl.fit_jacobian(model, prompts, layers=layers)
+    torch.testing.assert_close(some.matrices, {layer: whole.matrices[layer] for layer in chosen})
+
+
+def test_a_fit_costs_only_the_blocks_above_its_lowest_layer(monkeypatch):
+    estimator, blocks = JacobianEstimator(model := tiny_model(num_hidden_layers=6)), []
+    assert estimator.route is local_route
+    monkeypatch.setattr(local_jacobians, "_through_mlp", lambda *given: blocks.append(given[1]))
+    *shares, _ = estimator.stepwise(model.probe_ids(20), [3])
+    assert ([block.self_attn.layer_idx for block in blocks], shares) == ([5, 4], [0.5, 1])
+
+
+@pytest.mark.parametrize("layers", ["3:", "1:2:3:4", "a", "1:1", [3], [1.5], "", "0:2:0", []])
+def test_layers_that_the_model_lacks_are_refused(layers):
+    with pytest.raises(SettingsError, match="of the layers 0 to 2"):
+        fl.fit_jacobian(tiny_model(), ["Why not? " * 9], layers=layers)
+
+
+def test_a_kernel_that_cannot_batch_gradients_takes_them_one_at_a_time(capsys):
+    class RawKernel(torch.autograd.Function):
+        """Reads its tensor's memory directly, as Triton does."""
+
+        forward = staticmethod(lambda _, states: states.clone())
+        backward = staticmethod(lambda _, slope: torch.from_numpy(slope.contiguous().numpy()))
+
+    model = tiny_model("gpt2")
+    ids = model.probe_ids(22)
+    expected = JacobianEstimator(model)(ids)
+    model.network.transformer.h[2].mlp.register_forward_hook(lambda *io: RawKernel.apply(io[2]))
+    estimator = JacobianEstimator(model)
+    torch.testing.assert_close(estimator(ids), expected)
+    assert estimator.route is unbatched_route
+    assert "one at a time" in capsys.readouterr().err
 
 
 @pytest.mark.real_model
@@ -105,7 +161,26 @@ def test_the_local_route_is_exact_on_smollm2(smollm2):
     ids = smollm2.padded([smollm2.chat.encode("The river runs north to the sea. " * 3)])
     cotangents = torch.randn(3, smollm2.width, generator=torch.Generator().manual_seed(0))
     fast, plain = (
-        route(estimator._anatomy, ids, cotangents.to(smollm2.device))
+        torch.stack(
+            [j for _, j in route(estimator._anatomy, ids, cotangents.to(smollm2.device), 0)]
+        )
         for route in (local_route, autograd_route)
     )
     assert (fast - plain).norm() < 1e-5 * plain.norm()
+
+
+def test_jacobians_that_come_early_wait_outside_the_drivers_memory():
+    made, shares = [], []
+
+    def updates():
+        for index in (3, 2, 1, 4):
+            yield index, 0.5
+            jacobians = torch.full((1, 2, 2), float(index))
+            assert sum(each() is not None for each in made) <= 1
+            made.append(weakref.ref(jacobians))
+            yield index, jacobians
+
+    assert [
+        int(each.mean()) for each in map(torch.clone, _in_order(updates(), 1, shares.append))
+    ] == [1, 2, 3, 4]
+    assert shares == [0.5] * 8

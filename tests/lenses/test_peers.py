@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import forelens as fl
 from forelens.lenses.ownership import describe_lens
+from forelens.models.decoding import all_states
 
 PEER_PYTHON = os.environ.get("FORELENS_PEER_PYTHON")
 pytestmark = pytest.mark.skipif(
@@ -50,7 +51,7 @@ def test_both_tools_read_the_same_logits_through_either_lens(exchanged, model_fo
     model, lens = fl.load_model(model_folder, device="cpu"), fl.load_lens(exchanged / f"{name}.pt")
     assert describe_lens(lens, model).layers == [0, 1, 2]
     there = torch.load(exchanged / "logits.pt")[name]
-    for layer, states in model.states([IDS], [range(len(IDS))], lens.layers).items():
+    for layer, states in all_states(model, [IDS], [range(len(IDS))], lens.layers).items():
         here = model.head.logits(lens.transport(states, layer))
         assert_close(here, there[layer], atol=1e-4, rtol=1e-4)
 

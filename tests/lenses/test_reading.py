@@ -4,7 +4,7 @@ import torch
 
 from forelens.lenses.directions import directions
 from forelens.lenses.interface import JacobianLens, LogitLens, TunedLens
-from forelens.lenses.reading import output_baseline, read_traces, token_ranks
+from forelens.lenses.reading import output_baseline, read_traces, word_ranks
 from forelens.models.model import Model
 from forelens.records import Trace
 from tests.support import references
@@ -53,19 +53,22 @@ def test_the_output_baseline_is_the_models_own_ranking_and_is_normed_once(device
     assert table["top_ids"].to_pylist() == own.indices.tolist()
 
 
-def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
-    model, states = tiny_model(), Model.states
-    arguments = ([random_lens()], traces_of(model, [30] * 6), [[20, 29]] * 6)
+@pytest.mark.parametrize("architecture", ["qwen3", "granite"])
+def test_running_out_of_memory_shrinks_the_batch(architecture, monkeypatch):
+    model, forward, failures = tiny_model(architecture), Model.forward, []
+    arguments = ([random_lens()], traces_of(model, [30] * 6), [[2, 29]] * 6)
     expected = read_traces(model, *arguments)
 
-    def cramped(model, sequences, *rest):
-        if len(sequences) > 2:
+    def cramped(model, ids, *rest, **named):
+        if ids.numel() > 60:
+            failures.append(ids.numel())
             raise torch.OutOfMemoryError
-        return states(model, sequences, *rest)
+        return forward(model, ids, *rest, **named)
 
-    monkeypatch.setattr(Model, "states", cramped)
+    monkeypatch.setattr(Model, "forward", cramped)
     order = [(name, "ascending") for name in ("question_id", "position", "layer")]
     shrunk = read_traces(model, *arguments)
+    assert failures
     assert shrunk.sort_by(order)["top_ids"] == expected.sort_by(order)["top_ids"]
 
 
@@ -82,11 +85,16 @@ def test_a_lens_that_overwrites_its_states_harms_no_other():
     assert after["top_ids"][1] == read_traces(model, [LogitLens([1])], *arguments)["top_ids"][0]
 
 
-def test_ranks_count_the_tokens_above_a_words_best_spelling():
-    model, states = tiny_model(), torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
-    order = model.head.logits(states).argsort(descending=True).argsort() + 1
-    ranks = token_ranks(model, LogitLens([0]), states, 0, [[3], [8, 9]])
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
+def test_ranks_count_the_tokens_above_a_words_best_spelling(architecture):
+    model, generator = tiny_model(architecture), torch.Generator().manual_seed(0)
+    states = torch.randn(5, 32, generator=generator)
+    logits = model.head.logits(states)
+    order = logits.argsort(descending=True).argsort() + 1
+    ranks = word_ranks(model, [LogitLens([0])], {0: states}, [[3], [8, 9]])
     assert ranks.tolist() == torch.stack([order[:, 3], order[:, 8:10].amin(1)], 1).tolist()
+    _, log_probs = model.head.ranks(model.head.normalise(states), torch.full((5, 1, 1), 3))
+    torch.testing.assert_close(log_probs[:, 0], logits.log_softmax(-1)[:, 3])
 
 
 @pytest.mark.parametrize("kind", ["logit", "jacobian", "tuned"])

@@ -6,6 +6,7 @@ import forelens as fl
 from forelens.errors import LensError
 from forelens.lenses.released import RELEASED, model_of_file, ready_source
 from forelens.lenses.resolving import resolve_lenses
+from forelens.models.decoding import all_states
 
 REPOSITORY = "hf://neuronpedia/jacobian-lens"
 FOLDERS = {
@@ -85,7 +86,7 @@ def test_the_published_readout_of_the_real_lens():
     model = fl.load_model("Qwen/Qwen3-8B", dtype="bfloat16")
     published = {20: ("____", 0.415), 26: ("____", 0.726), 32: (" Paris", 0.979)}
     ids = model.chat.encode_document("The Eiffel Tower is located in the city of")
-    states = model.states([ids], [[len(ids) - 1]], list(published))
+    states = all_states(model, [ids], [[len(ids) - 1]], list(published))
     assert lens.layers == list(range(35))
     for layer, (token, probability) in published.items():
         best = model.head.logits(lens.transport(states[layer], layer))[0].softmax(-1).max(-1)

@@ -99,7 +99,7 @@ def plain_logits(model, ids, change=lambda layer, states: states):
 def test_the_listed_fast_routes_are_taken(model):
     routes = model.anatomy.routes
     assert (cache_plan(model).layout is not None) == routes.paged_cache
-    expected = local_route if routes.local_jacobians else autograd_route
+    expected = local_route if routes.gated_pre_norm else autograd_route
     assert JacobianEstimator(model).route is expected
 
 

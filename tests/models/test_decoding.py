@@ -1,18 +1,30 @@
 import copy
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import DynamicCache
 
 from forelens.errors import ModelError
-from forelens.models.decoding import Job, choosing, decode, decode_all, paged_attention, paged_cache
+from forelens.models import kernels
+from forelens.models.decoding import (
+    Job,
+    choosing,
+    decode,
+    decode_all,
+    paged_attention,
+    paged_cache,
+    speculation,
+)
 from forelens.models.decoding.choosing import CachePlan, cache_plan
+from forelens.models.decoding.page_table import PAGE
 from forelens.models.edits import Edit
+from forelens.models.kernels import suits_onednn
 from forelens.models.loading import load_model
 from forelens.study import Sampling
 from tests.support import references
-from tests.support.tiny_models import tiny_model, tiny_network, tiny_tokenizer
+from tests.support.tiny_models import save_tiny_model, tiny_model, tiny_network, tiny_tokenizer
 
 GREEDY, SAMPLED = Sampling(0), Sampling(0.9, 0.95, 20)
 
@@ -76,10 +88,88 @@ def test_samples_do_not_depend_on_batch_or_order(device):
     )
 
 
-def test_finished_rows_are_refilled_while_a_long_one_runs():
+def steps_taken(model, jobs, sampling=GREEDY, **options):
+    return sum(map(bool, decode(model, jobs, sampling, stop_ids=set(), **options)))
+
+
+@pytest.fixture
+def no_guesses(monkeypatch):
+    monkeypatch.setattr(speculation, "MOST_GUESSES", 0)
+
+
+def test_finished_rows_are_refilled_while_a_long_one_runs(no_guesses):
     jobs = [Job([1, 2], 60), *[Job([3, 4], 5)] * 12]
-    steps = list(decode(tiny_model(), jobs, GREEDY, stop_ids=set(), rows=2))
-    assert len(steps) == 60
+    assert steps_taken(tiny_model(), jobs, rows=2) == 60
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.15, 0.9)], ids=str)
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
+def test_guessed_tokens_save_steps_and_change_no_text(architecture, sampling, device, monkeypatch):
+    model = tiny_model(architecture, device, initializer_range=0.3, tie_word_embeddings=True)
+    edit = Edit.add({1: torch.ones(32)}, range(50, 70))
+    jobs = [*mixed_jobs(2, 150), Job([5, 6], 150, edits=[edit], score_from=1)]
+    stop_ids = {written(model, jobs, sampling, stop_ids=set())[0][0][-1]}
+    guessed = decode_all(model, jobs, sampling, stop_ids=stop_ids)
+    steps = steps_taken(model, jobs, sampling)
+    monkeypatch.setattr(speculation, "MOST_GUESSES", 0)
+    assert [[b.output_ids for b in job] for job in guessed] == written(
+        model, jobs, sampling, stop_ids=stop_ids
+    )
+    assert steps < 0.9 * steps_taken(model, jobs, sampling)
+
+
+def test_what_rows_have_in_common_is_computed_and_stored_once(monkeypatch):
+    model, fed, pages = tiny_model(), [], []
+    opening, step = model.probe_ids(3 * PAGE + 5), paged_cache.PagedCache.step
+    endings = [[1, 2, 3, 9], [1, 2, 4, 9], [1, 2, 9], [7, 9], [1, 2, 3, 9]]
+    jobs = [Job(opening + ending, 1, seed, [None] * 3) for seed, ending in enumerate(endings)]
+    alone = [written(model, [job])[0] for job in jobs]
+
+    def watched(cache, feeds, hooks):
+        fed.append(sum(len(feed.tokens) for feed in feeds))
+        pages.append(cache._table.touched - 1)
+        return step(cache, feeds, hooks)
+
+    monkeypatch.setattr(paged_cache.PagedCache, "step", watched)
+    assert written(model, jobs) == alone
+    # The opening, then 1, 2, 3, 4 and 7; then the last token of each of the 15 rows.
+    assert (sum(fed), pages[-1]) == (len(opening) + 5 + 15, 3 + 15)
+
+
+def test_a_job_goes_on_from_what_it_had_written(device):
+    model, jobs = tiny_model(device=device), mixed_jobs(6, 90)
+    whole = written(model, jobs)
+    cuts = [
+        replace(job, begun=[ids[: 9 * n]])
+        for n, (job, (ids,)) in enumerate(zip(jobs, whole, strict=True))
+    ]
+    assert written(model, cuts) == whole
+    finished = [replace(job, begun=ids) for job, ids in zip(jobs, whole, strict=True)]
+    assert (written(model, finished), len(list(decode(model, finished, SAMPLED)))) == (whole, 1)
+
+
+@pytest.mark.parametrize("architecture", ["smollm3", "qwen3", "qwen2", "gemma2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_loaded_model_holds_its_weights_once_and_gives_them_back(architecture, dtype, tmp_path):
+    folder = save_tiny_model(tmp_path, architecture, hidden_size=128, intermediate_size=256)
+    model, plain = (load_model(folder, device="cpu", dtype=dtype) for _ in range(2))
+    if not suits_onednn(model.head.weight):
+        pytest.skip("weights are packed only for oneDNN")
+    weights, jobs = plain.network.state_dict(), mixed_jobs(3)
+    expected = written(plain, jobs)
+    assert written(model, jobs) == expected
+    kept = {name for name, weight in model._network.named_parameters() if weight.numel()}
+    assert not any(name.endswith("_proj.weight") for name in kept)
+    torch.testing.assert_close(model.network.state_dict(), weights, rtol=0, atol=0)
+    assert written(model, jobs) == expected
+
+
+def test_a_torch_without_onednns_private_names_uses_the_plain_product(monkeypatch):
+    expected = written(tiny_model(), mixed_jobs(3))
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    for name in ("cpu_has_onednn", "cpu_has_bfloat16"):
+        monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
+    assert written(tiny_model(), mixed_jobs(3)) == expected
 
 
 def test_a_stop_token_ends_a_row_and_is_kept():
@@ -99,7 +189,7 @@ def test_the_context_ends_a_row():
 def test_eviction_from_a_small_cache_changes_nothing(edited, monkeypatch, device):
     model = tiny_model(device=device)
     edits = (None, Edit.add({1: torch.ones(32)}, range(4, 90))) if edited else (None,)
-    jobs = mixed_jobs(8, 200, edits=edits)
+    jobs = mixed_jobs(8, 300, edits=edits)
     roomy = written(model, jobs, stop_ids=set())
     refusals, can_step = [], paged_cache.PagedCache.can_step
 
@@ -109,7 +199,7 @@ def test_eviction_from_a_small_cache_changes_nothing(edited, monkeypatch, device
 
     monkeypatch.setattr(paged_cache, "HEADROOM", 0)
     monkeypatch.setattr(paged_cache.PagedCache, "can_step", watched)
-    monkeypatch.setattr(CachePlan, "affordable_tokens", lambda *_: 260)
+    monkeypatch.setattr(CachePlan, "affordable_tokens", lambda *_: 450 + 450 * edited)
     assert written(model, jobs, stop_ids=set()) == roomy
     assert any(refusals)
 
@@ -118,11 +208,11 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(monkeypatch):
     model, jobs = tiny_model(), mixed_jobs()
     expected, step, failures = written(model, jobs), paged_cache.PagedCache.step, []
 
-    def cramped(cache, slots, tokens, positions, hooks):
-        if len(slots) > 3 and max(positions) > 45:
-            failures.append(len(slots))
+    def cramped(cache, feeds, hooks):
+        if len(cache._table.rows) > 3 and max(feed.start for feed in feeds) > 45:
+            failures.append(len(feeds))
             raise torch.OutOfMemoryError
-        return step(cache, slots, tokens, positions, hooks)
+        return step(cache, feeds, hooks)
 
     monkeypatch.setattr(paged_cache.PagedCache, "step", cramped)
     assert written(model, jobs) == expected
@@ -162,7 +252,7 @@ def test_no_memory_at_all_is_explained(monkeypatch):
 
 
 def test_a_fast_step_that_is_wrong_is_not_used(monkeypatch, capsys):
-    monkeypatch.setattr(paged_attention.PagedStep, "mask", lambda *_: torch.zeros(1))
+    monkeypatch.setattr(paged_attention, "hidden_keys", lambda q, k, _: k > q[:, None] + 9)
     model, jobs = tiny_model(), mixed_jobs(2)
     ours = written(model, jobs, GREEDY)
     assert ours == [

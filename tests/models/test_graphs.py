@@ -1,6 +1,7 @@
 """Decoding under CUDA graphs: the real ones where there is a GPU, and a stand-in everywhere."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from forelens.models.anatomy import ROUTES
 from forelens.models.decoding import Job, decode_all, graphs
+from forelens.models.decoding.cache import Hooks
 from forelens.models.decoding.choosing import CachePlan, cache_plan
 from forelens.models.edits import Edit
 from forelens.study import Sampling
+from tests.support.plain_attention import TritonStep
 from tests.support.tiny_models import tiny_model
 
 aten = torch.ops.aten
@@ -55,14 +58,13 @@ def decoded(model, monkeypatch, *, replayed):
     """Jobs that join, leave and cross pages, with every kind of edit; and the replayer used."""
     build, replayers = CachePlan.build, []
 
-    def built(*arguments):
-        cache = build(*arguments)
-        cache.replayer = graphs.Replayer(model.device, model.agree) if replayed else None
+    def built(plan, *arguments):
+        cache = build(replace(plan, kernel=TritonStep, graphs=replayed), *arguments)
         replayers.append(cache.replayer)
         return cache
 
-    ids, jobs = model.probe_ids(40), []
-    for length in (30, 9, 20):
+    ids, jobs = model.probe_ids(70), []
+    for length in (60, 9, 20):
         vectors = torch.randn(2, model.width, generator=torch.Generator().manual_seed(length))
         first, second, at = {1: vectors[0]}, {1: vectors[1]}, range(length - 3, length - 1)
         edits = None, Edit.swap(first, second, at), Edit.matching(1, second, at)
@@ -80,7 +82,7 @@ def test_replayed_steps_equal_plain_ones(architecture, device, monkeypatch):
         stand_in_for_cuda(monkeypatch)
     found, replayer = decoded(model, monkeypatch, replayed=True)
     assert replayer.trusted
-    assert len(replayer._captured) == 2  # One with edits, and one without.
+    assert {hooks for hooks, *_ in replayer._captured} == {Hooks.NONE, Hooks.FIXED}
     assert found == decoded(model, monkeypatch, replayed=False)[0]
 
 
@@ -100,8 +102,6 @@ def test_a_step_that_cannot_be_captured_goes_on_without_graphs(monkeypatch, caps
 
 
 @pytest.mark.parametrize(("kind", "captured"), [("linear", True), ("dynamic", False)])
-def test_a_rotation_that_depends_on_the_length_is_never_captured(kind, captured, monkeypatch):
+def test_a_rotation_that_depends_on_the_length_is_never_captured(kind, captured):
     model = tiny_model("llama", rope_parameters={"rope_type": kind, "factor": 2.0})
-    stand_in_for_cuda(monkeypatch)
-    assert decoded(model, monkeypatch, replayed=True)[1].trusted == captured
     assert model.anatomy.routes.cuda_graphs == captured

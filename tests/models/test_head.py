@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from forelens.errors import ModelError
 from forelens.models import head as head_module
+from forelens.models.decoding import all_states
 from forelens.models.head import largest
 from forelens.models.loading import load_model
 from tests.support import references
@@ -84,7 +85,7 @@ def test_rows_carry_the_final_norms_gain(architecture, offset):
 @pytest.mark.real_model
 def test_a_real_head_with_its_outliers_ranks_as_in_float32(smollm2, screened):
     ids = smollm2.chat.encode("The Eiffel Tower, which is 330 metres tall, stands in the city of")
-    states = smollm2.states([ids], [range(len(ids))], range(smollm2.blocks))
+    states = all_states(smollm2, [ids], [range(len(ids))], range(smollm2.blocks))
     states = torch.cat(list(states.values()))
     head = head_module.Head(smollm2.anatomy, smollm2.head.tokens)
     with torch.no_grad():

@@ -74,7 +74,7 @@ def test_an_unreachable_hub_is_named_as_the_cause(tmp_path, monkeypatch, offline
 
 def test_a_model_too_large_for_the_machine_is_refused_before_its_weights_are_fetched(hub):
     amend(hub.path("lab/tiny/config.json"), hidden_size=2**20, intermediate_size=2**21)
-    with pytest.raises(ModelError, match=r"needs [\d,.]+ GiB .* free\. Use --dtype bfloat16"):
+    with pytest.raises(ModelError, match=r"needs [\d,.]+ GiB .* free\. Use .*a smaller model"):
         fl.load_model("lab/tiny")
     assert "lab/tiny/model.safetensors" not in hub.downloads
 

@@ -89,10 +89,34 @@ def test_an_interrupted_run_writes_what_it_finished(model_folder, study, tmp_pat
     assert_same_run(folder.path, study.path)
 
 
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
+def test_unfinished_thoughts_go_on_from_where_they_were(model_folder, tmp_path, sent):
+    def arguments(out):
+        return tiny_study(model_folder, out, "--limit", 2, "--max-new-tokens", 120)
+
+    whole, out = unbroken(arguments, tmp_path / "whole", [STEP]), tmp_path / "run"
+    # An interrupted command saves as it ends, however long ago it last did.
+    rarely = {"forelens.runs.storing.SAVE_SECONDS": 1e9} if sent == signal.SIGINT else {}
+    stopped(arguments(out), sent, STEP, whole.calls[STEP] - 10, tmp_path / "log", rarely)
+    assert stored_rows(RunFolder(out).traces) < 2
+    other = shutil.copytree(out, tmp_path / "other")
+
+    with counting_calls([STEP]) as calls:
+        outcome = succeed(*arguments(out))
+    assert calls[STEP] < 25 < whole.calls[STEP] / 3
+    assert "unfinished thoughts, of" in outcome.err
+    assert_same_run(out, whole.path, batched_alike=False)
+
+    shutil.rmtree(other / "traces", ignore_errors=True)
+    assert "were not taken up" in succeed(*arguments(other), "--temperature", 1.5).err
+    succeed(*arguments(tmp_path / "hot"), "--temperature", 1.5)
+    assert_same_run(other, tmp_path / "hot")
+
+
 @pytest.mark.parametrize(
     ("kind", "unit"),
     [
-        ("jacobian", "lenses/fitting/jacobian.py:__call__"),
+        ("jacobian", "pipeline/fitting.py:_jacobians"),
         ("tuned", "lenses/fitting/tuned.py:_train"),
     ],
 )

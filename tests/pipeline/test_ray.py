@@ -14,6 +14,7 @@ import torch
 
 import forelens as fl
 from forelens.errors import ModelError, RunError, SettingsError
+from forelens.progress import notify
 from forelens.runs.folder import RunFolder
 from tests.support.command import forelens
 from tests.support.faults import (
@@ -26,7 +27,7 @@ from tests.support.faults import (
     tiny_study,
     write_corpus,
 )
-from tests.support.tiny_models import tiny_network, tiny_tokenizer
+from tests.support.tiny_models import tiny_model, tiny_network, tiny_tokenizer
 
 ray = pytest.importorskip("ray")
 
@@ -262,3 +263,25 @@ def test_a_missing_ray_gets_a_remedy(model_folder, tmp_path, monkeypatch):
     outcome = forelens(*tiny_study(model_folder, tmp_path / "run", "--ray", "local"))
     assert outcome.status == 1
     assert "pip install ray" in outcome.err
+
+
+def test_the_workers_notices_are_shown_once(pool_of, capsys):
+    def falling_back(_, shard):
+        notify("Using a slower route.")
+        return [shard]
+
+    with pool_of(make=lambda: notify("Loaded.")) as pool:
+        assert sorted(pool.map(falling_back, range(3))) == [0, 1, 2]
+    assert capsys.readouterr().err.endswith("\nLoaded.\nUsing a slower route.\n")
+
+
+def test_a_model_object_is_not_squeezed_onto_one_of_several_gpus():
+    with pytest.raises(SettingsError, match="give its hub id or its folder"):
+        fl.fit_jacobian(tiny_model(), ["Why not? " * 9], ray="local", gpus_per_worker=2)
+
+
+def test_a_ray_that_lacks_a_private_name_is_not_started(monkeypatch):
+    monkeypatch.delattr(ray._private.node.Node, "start_api_server")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(SettingsError, match=r"no longer has .*start_api_server"):
+        cluster.connected("local").__enter__()

@@ -29,7 +29,7 @@ from tests.support.faults import (
 )
 from tests.support.tiny_models import CHATML, save_tiny_model, tiny_tokenizer
 
-PROMPT = "lenses/fitting/jacobian.py:__call__"
+PROMPT = "pipeline/fitting.py:_jacobians"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -54,18 +54,18 @@ def out(whole, tmp_path):
 @pytest.fixture
 def work(monkeypatch):
     """The traces that are thought, and the (trace, lens) pairs that are read."""
-    done, think, read = {"thought": [], "read": []}, running.think, running.read_traces
+    done, think, read = {"thought": [], "read": []}, running.think, running.read_in_groups
 
-    def thinking(model, study, wanted):
+    def thinking(model, study, wanted, begun):
         done["thought"] += [(question.id, sample) for question, sample in wanted]
-        return think(model, study, wanted)
+        return think(model, study, wanted, begun)
 
     def reading(model, lenses, traces, positions):
         done["read"] += [(trace.key, lens.name) for trace in traces for lens in lenses]
         return read(model, lenses, traces, positions)
 
     monkeypatch.setattr(running, "think", thinking)
-    monkeypatch.setattr(running, "read_traces", reading)
+    monkeypatch.setattr(running, "read_in_groups", reading)
     return done
 
 
@@ -136,7 +136,7 @@ def test_new_traces_are_read_by_the_lenses_that_the_run_has(model_folder, out, t
 
 def test_a_lens_that_read_nothing_binds_nobody(model_folder, whole, out, tmp_path):
     lens = random_lens(tmp_path / "lens.safetensors")
-    with mock.patch.object(running, "read_traces", side_effect=fl.ForelensError("Stop.")):
+    with mock.patch.object(running, "read_in_groups", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, out, "--lens", lens)).status == 1
     (tmp_path / "lens.safetensors").unlink()
     succeed(*tiny_study(model_folder, out))
@@ -146,8 +146,27 @@ def test_a_lens_that_read_nothing_binds_nobody(model_folder, whole, out, tmp_pat
 def test_settings_that_gave_no_trace_bind_nobody(model_folder, whole, tmp_path):
     with mock.patch.object(running, "think", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, tmp_path / "run", "--seed", 5)).status == 1
-    succeed(*tiny_study(model_folder, tmp_path / "run"))
+    succeed(*tiny_study(model_folder, tmp_path / "run", "--seed", 0))
     assert_same_run(tmp_path / "run", whole)
+
+
+def test_a_run_keeps_the_settings_that_it_was_begun_with(model_folder, tmp_path, work):
+    file, out = tmp_path / "questions.csv", tmp_path / "run"
+    file.write_text("question\n" + "".join(f"What is {n} squared?\n" for n in range(6)))
+    flags = ("--dtype", "bfloat16", "--seed", 3, "--temperature", 0.9, "--margin", 0.2)
+    lens = ("--lens", random_lens(tmp_path / "lens.safetensors"))
+    with mock.patch.object(running, "think", side_effect=fl.ForelensError("Stop.")):
+        assert forelens(*tiny_study(model_folder, out, file, *flags, *lens)).status == 1
+    begun = RunFolder(out).read_manifest().study
+
+    outcome = succeed("run", "--out", out, "--limit", 4)
+    assert outcome.err.count(f"Model: {model_folder}, on ") == 1
+    assert fl.Results.load(out).study == replace(begun, limit=4, device="auto")
+    assert {name for _, name in work["read"]} == {"logit", "mine", "output"}
+    assert fl.run(fl.Study(margin=0.3), out).study == replace(
+        begun, limit=None, device="auto", margin=0.3
+    )
+    assert len(keys(out)) == 6
 
 
 @pytest.mark.parametrize(
@@ -235,9 +254,9 @@ def test_a_redone_trace_is_not_scored_with_its_old_readings(model_folder, whole,
     lost = folder.traces.files()[0]
     traces = tables.to_records(next(folder.traces.tables()), fl.Trace)
     lost.unlink()
-    with folder.traces.appending() as append:
+    with folder.traces.appending() as appender:
         reversed_ = [replace(trace, output_ids=trace.output_ids[::-1]) for trace in traces]
-        append(tables.to_table(reversed_, tables.TRACES))
+        appender.append(tables.to_table(reversed_, tables.TRACES))
     shutil.rmtree(folder.readings.path)
     succeed(*tiny_study(model_folder, out))
 
@@ -349,6 +368,22 @@ def test_a_changed_fit_is_refused_by_name(fit, tmp_path, kind, other):
     assert_refused(fit(other, "lens.pt"), tmp_path, f"the kind of lens was {kind}")
 
 
+def test_a_fit_keeps_its_layers_and_dtype(fit, tmp_path):
+    succeed(*fit("jacobian", "lens.pt", "--prompts", 2, "--layers", "1:", "--dtype", "bfloat16"))
+    assert_refused(fit("jacobian", "lens.pt", "--layers", "0,2"), tmp_path, "layers was [1, 2]")
+    succeed(*fit("jacobian", "lens.pt"))
+    lens = fl.load_lens(tmp_path / "lens.pt")
+    assert lens.layers == [1, 2]
+    assert (lens.provenance["n_prompts"], lens.provenance["dtype"]) == (4, "bfloat16")
+
+
+def test_a_fit_on_neighbouring_passages_is_not_extended(fit, model_folder, tmp_path):
+    text = (tmp_path / "corpus.txt").read_text()
+    neighbours = [text[start : start + 2000].strip() for start in (0, 2000, 4000)]
+    fl.fit_jacobian(model_folder, neighbours, out=tmp_path / "lens.pt", device="cpu")
+    assert_refused(fit("jacobian", "lens.pt"), tmp_path, "neighbouring passages")
+
+
 def zero_the_middle(file):
     contents = bytearray(file.read_bytes())
     contents[len(contents) // 2 : len(contents) // 2 + 512] = bytes(512)
@@ -403,8 +438,5 @@ def test_a_forgotten_question_file_does_not_add_the_bank(model_folder, tmp_path)
     (tmp_path / "own.txt").write_text("Why?\nHow?\n")
     arguments = tiny_study(model_folder, tmp_path / "run")
     succeed(*arguments, tmp_path / "own.txt")
-    before = snapshot(tmp_path / "run")
-    status, _, err = forelens(*arguments)
-    assert status == 1
-    assert "own.txt, and now from the built-in bank" in err
-    assert snapshot(tmp_path / "run") == before
+    succeed(*arguments)
+    assert [q.text for q in RunFolder(tmp_path / "run").read_questions()] == ["Why?", "How?"]

@@ -43,12 +43,12 @@ def scatter(data, shards, rows, table):
     """Write `rows` in any order, over any number of starts, flushing at any moments."""
     rows = data.draw(st.permutations(rows))
     while rows:
-        with shards.appending() as append:
+        with shards.appending() as appender:
             for _ in range(data.draw(st.integers(1, 3))):
                 taken = data.draw(st.integers(1, 4))
                 seconds = data.draw(st.sampled_from([0, float("inf")]))
                 with mock.patch.object(shards_module, "FLUSH_SECONDS", seconds):
-                    append(table(rows[:taken]))
+                    appender.append(table(rows[:taken]))
                 rows = rows[taken:]
 
 
@@ -90,8 +90,8 @@ def test_a_torn_shard_is_never_misread(share, damage):
     with TemporaryDirectory() as path:
         shards = Shards(Path(path))
         for table in tables:
-            with shards.appending() as append:
-                append(table)
+            with shards.appending() as appender:
+                appender.append(table)
         file = shards.files()[0]
         whole = file.read_bytes()
         at = int(share * len(whole))
@@ -110,8 +110,8 @@ def test_a_torn_shard_is_named(tmp_path):
 def test_a_stray_copy_does_not_count(tmp_path):
     shards = Shards(tmp_path)
     for name in "ab":
-        with shards.appending() as append:
-            append(traces_table([(name, 0)]))
+        with shards.appending() as appender:
+            appender.append(traces_table([(name, 0)]))
         shutil.copy(shards.files()[0], tmp_path / "part-000001 (1).parquet")
     assert shards.read()["question_id"].to_pylist() == ["a", "b"]
 
@@ -120,9 +120,9 @@ def test_finished_work_is_written_while_nothing_else_finishes(tmp_path):
     shards = Shards(tmp_path)
     with mock.patch.object(shards_module, "time") as time:
         time.monotonic.return_value = 0
-        with shards.appending() as append:
-            append(traces_table([("a", 0)]))
+        with shards.appending() as appender:
+            appender.append(traces_table([("a", 0)]))
             assert not shards.files()
             time.monotonic.return_value = 30
-            append(None)
+            appender.append(None)
             assert shards.read().num_rows == 1

@@ -34,8 +34,8 @@ def folder(original, tmp_path):
 def rewrite(shards, *parts):
     shutil.rmtree(shards.path)
     for part in parts:
-        with shards.appending() as append:
-            append(part)
+        with shards.appending() as appender:
+            appender.append(part)
 
 
 def keep(shards, condition):

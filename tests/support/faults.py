@@ -29,6 +29,8 @@ _PROCESSES.set_forkserver_preload(_SLOW_IMPORTS)
 _ON_CPU = ("--device", "cpu")
 _SMALL_STEPS = {
     "forelens.runs.shards.FLUSH_SECONDS": 0,
+    "forelens.runs.storing.SAVE_SECONDS": 0,
+    "forelens.models.decoding.resuming.REPORT_SECONDS": 0,
     "forelens.runs.missing.SHARD_TOKENS": 150,
     "forelens.pipeline.running.THINKING_SHARD": 4,
     "forelens.pipeline.lab.MOST_ROWS": {"cpu": 2},
@@ -138,6 +140,7 @@ def stored_rows(shards):
 
 def assert_same_run(ours, theirs, *, batched_alike=True):
     """Other batches round otherwise, even in fp32: then floats need only be close."""
+    assert not Path(ours, "unfinished").exists()
     ours, theirs = _tables(RunFolder(ours)), _tables(RunFolder(theirs))
     assert ours.keys() == theirs.keys()
     for name, table in ours.items():

@@ -125,17 +125,17 @@ def write_run(path, questions, traces, vocabulary, readouts, *, study, layers, r
     folder.write_manifest(Manifest(resolved, model, lenses, {"forelens": "0.1.0"}))
     folder.write_questions(questions)
     folder.write_vocabulary(vocabulary)
-    with folder.traces.appending() as append:
-        append(tables.to_table(traces, tables.TRACES))
+    with folder.traces.appending() as appender:
+        appender.append(tables.to_table(traces, tables.TRACES))
     for start in range(0, len(traces), TRACES_PER_SHARD):
-        with folder.readings.appending() as append:
+        with folder.readings.appending() as appender:
             parts = [
                 _readings(trace, np.array(positions), name, stored_layers[name], read)
                 for trace in traces[start : start + TRACES_PER_SHARD]
                 if (positions := read_positions(trace, study))
                 for name, read in readouts.items()
             ]
-            append(pa.concat_tables(parts).combine_chunks() if parts else None)
+            appender.append(pa.concat_tables(parts).combine_chunks() if parts else None)
     return folder
 
 

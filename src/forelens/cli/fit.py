@@ -28,6 +28,10 @@ def jacobian(
     model: flag.Model = None,
     corpus: Corpus = None,
     prompts: Annotated[int | None, Option(help="Of 128 tokens each.  [default: 100]")] = None,
+    layers: Annotated[
+        str | None,
+        Option(metavar="START:STOP", help="A Python slice; low layers cost most.  [default: all]"),
+    ] = None,
     revision: flag.Revision = None,
     device: flag.Device = None,
     dtype: flag.Dtype = None,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forelens.errors import RunError
 from forelens.models.chat import Chat
+from forelens.models.decoding import all_states
 from forelens.models.model import Model
 from forelens.records import Question
 from forelens.runs.manifest import Manifest
@@ -58,7 +59,7 @@ def state_norms(model: Model, texts: Sequence[Sequence[int]], layers: Iterable[i
     """Each layer's median norm. A text's first state is an attention sink, and far larger."""
     layers = list(layers)
     positions = [range(min(1, len(ids) - 1), len(ids)) for ids in texts]
-    states = model.states(texts, positions, layers)
+    states = all_states(model, texts, positions, layers)
     return [states[layer].float().norm(dim=-1).median().item() for layer in layers]
 
 

@@ -16,7 +16,6 @@ from forelens.experiments.design import random_direction
 from forelens.lenses.directions import directions
 from forelens.lenses.interface import Lens, transported
 from forelens.models.anatomy import StateHook
-from forelens.models.head import largest
 from forelens.models.model import Model
 from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, RANDOM
 from forelens.study import TOP_K
@@ -44,20 +43,23 @@ class Silencer:
         self._random = torch.stack([random_direction(s, model.width) for s in seeds]).to(device)
         self._is_random = torch.tensor([label == RANDOM for label in labels], device=device)
 
-    def step(self, jobs: Sequence[int], positions: Sequence[int], twin_logits: Tensor) -> StateHook:
-        spared = self._word_of[largest(twin_logits, TOP_K)[1]]
+    def label(self, job: int) -> str:
+        return f"{self._labels[job]} at {list(self.layers)}"
+
+    def step(self, jobs: Sequence[int], twin: Tensor) -> StateHook:
+        spared = self._word_of[self._model.head.best(twin, TOP_K)[1]]
         random, is_random = self._random[list(jobs)], self._is_random[list(jobs), None]
         rows_of: dict[str, list[int]] = {}
         for row, job in enumerate(jobs):
             rows_of.setdefault(LOGIT if self._labels[job] == LOGIT else JACOBIAN, []).append(row)
 
         def hook(layer: int, states: Tensor) -> Tensor:
-            held = states[:, 0].to(random.device, torch.float32)
+            held = states.flatten(0, 1).to(random.device, torch.float32)
             silent = torch.empty_like(held)
             for name, rows in rows_of.items():
                 silent[rows] = self._silent(self._lenses[name], layer, held[rows], spared[rows])
             silent = torch.where(is_random, silent.norm(dim=-1, keepdim=True) * random, silent)
-            return (held - silent).to(states)[:, None]
+            return (held - silent).to(states).view_as(states)
 
         return hook
 

@@ -1,6 +1,6 @@
 """Ask each question with thinking and without: unedited, and with the silent content removed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -13,9 +13,10 @@ from forelens.experiments.design import question_span
 from forelens.experiments.silencing import Silencer
 from forelens.lenses.interface import Lens
 from forelens.lenses.reading import read_traces
-from forelens.models.decoding import Job, LiveEdit, decode_all
+from forelens.models.decoding import Job, LiveEdit, decode_resumably
 from forelens.models.model import Model
 from forelens.records import Question, Trace
+from forelens.runs.storing import Begun, Update
 from forelens.runs.tables import IDS
 from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, NONE, RANDOM
 from forelens.scoring.experiments.trials import MODES, REMOVAL
@@ -63,12 +64,13 @@ def run_modes(
     readouts: Mapping[str, tuple[Lens, int]],
     study: Study,
     questions: Sequence[Question],
-) -> pa.Table:
+    begun: Begun,
+) -> Iterator[Update]:
     """Unedited replies, each with what the lenses read from the end of the question on."""
     lenses = [_OneLayer(name, [layer], lens.transport) for name, (lens, layer) in readouts.items()]
     asked = list(product(questions, BOTH_MODES))
     jobs = [_job(model, study, *each, live=False) for each in asked]
-    traces = _replies(model, study, asked, jobs)
+    traces, keys = yield from _replies(model, study, asked, jobs, begun)
     starts = [max(question_span(model.chat, *each).stop - QUESTION_TAIL, 1) for each in asked]
     positions = [range(start, len(t.ids)) for start, t in zip(starts, traces, strict=True)]
     readings = read_traces(model, lenses, traces, positions).to_pandas().sort_values("position")
@@ -79,7 +81,7 @@ def run_modes(
         | {f"{name}_ids": tops[trace.sample, name] for name in readouts}
         for (_, thinking), trace, start in zip(asked, traces, starts, strict=True)
     ]
-    return pa.Table.from_pylist(rows, THINKING_TRIALS)
+    yield Update(pa.Table.from_pylist(rows, THINKING_TRIALS), settled=keys)
 
 
 def run_removals(
@@ -89,17 +91,18 @@ def run_removals(
     word_of: np.ndarray,
     study: Study,
     questions: Sequence[Question],
-) -> pa.Table:
+    begun: Begun,
+) -> Iterator[Update]:
     asked = [each for each in product(questions, BOTH_MODES) for _ in REMOVED]
     labels = REMOVED * (len(asked) // len(REMOVED))
     jobs = [_job(model, study, *each, live=True) for each in asked]
     silencer = Silencer(model, lenses, layers, word_of, labels, [job.seed for job in jobs])
-    traces = _replies(model, study, asked, jobs, silencer)
+    traces, keys = yield from _replies(model, study, asked, jobs, begun, silencer)
     rows = [
         _row(REMOVAL, label, thinking, trace)
         for (_, thinking), label, trace in zip(asked, labels, traces, strict=True)
     ]
-    return pa.Table.from_pylist(rows, THINKING_TRIALS)
+    yield Update(pa.Table.from_pylist(rows, THINKING_TRIALS), settled=keys)
 
 
 def _job(model: Model, study: Study, question: Question, thinking: bool, live: bool) -> Job:
@@ -116,15 +119,21 @@ def _replies(
     study: Study,
     asked: Sequence[tuple[Question, bool]],
     jobs: Sequence[Job],
+    begun: Begun,
     live: LiveEdit | None = None,
-) -> list[Trace]:
-    """A trace for each job, whose index stands in for the sample number."""
-    chat = model.chat
-    results = decode_all(model, jobs, study.sampling(chat.convention.sampling), live=live)
-    return [
-        chat.trace(question, at, jobs[at].prompt_ids, b.output_ids, b.ending or "stop", thinking)
-        for at, ((question, thinking), (b,)) in enumerate(zip(asked, results, strict=True))
-    ]
+) -> Generator[Update, None, tuple[list[Trace], list[str]]]:
+    """A trace for each job, whose index stands in for the sample number, and their texts' keys."""
+    chat, traces, keys = model.chat, {}, []
+    sampling = study.sampling(chat.convention.sampling)
+    for written, finished in decode_resumably(model, jobs, sampling, begun, live):
+        keys += [key for key, text in written.items() if text.ended]
+        for at, branch in finished.items():
+            (question, thinking), ending = asked[at], branch.ending or "stop"
+            traces[at] = chat.trace(
+                question, at, jobs[at].prompt_ids, branch.output_ids, ending, thinking
+            )
+        yield Update(written=written)
+    return [traces[at] for at in range(len(jobs))], keys
 
 
 def _row(experiment: str, direction: str, thinking: bool, trace: Trace) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from forelens.lenses.interface import Lens, LogitLens, transported
-from forelens.models.memory import fitting_count, shrinking
-from forelens.models.model import Model, batches_by_length
+from forelens.models.decoding import read_states
+from forelens.models.memory import fitting_count
+from forelens.models.model import Model
 from forelens.records import Trace
 from forelens.runs.tables import READINGS
 from forelens.study import TOP_K
@@ -27,18 +28,23 @@ def read_traces(
     positions: Sequence[Sequence[int]],
 ) -> pa.Table:
     """A row of `READINGS` for each trace's positions, each lens and each of its layers."""
-    wanted = [(trace, at) for trace, at in zip(traces, positions, strict=True) if len(at)]
+    groups = read_in_groups(model, lenses, traces, positions)
+    return pa.concat_tables([READINGS.empty_table(), *groups])
+
+
+def read_in_groups(
+    model: Model,
+    lenses: Sequence[Lens],
+    traces: Sequence[Trace],
+    positions: Sequence[Sequence[int]],
+) -> Iterator[pa.Table]:
+    """`read_traces` a few traces at a time. Those with no position are left out."""
+    read = [trace for trace, at in zip(traces, positions, strict=True) if len(at)]
+    places = [at for at in positions if len(at)]
     layers = sorted({layer for lens in lenses for layer in lens.layers})
-
-    def in_batches(tokens: int) -> list[pa.Table]:
-        tables = [READINGS.empty_table()]
-        for batch in batches_by_length([max(at) + 1 for _, at in wanted], tokens):
-            some, their = zip(*(wanted[index] for index in batch), strict=True)
-            states = model.states([trace.ids for trace in some], their, layers)
-            tables.append(_table(some, their, lenses, *top_tokens(model, lenses, states)))
-        return tables
-
-    return pa.concat_tables(shrinking(in_batches, model.batch_tokens()))
+    for group, states in read_states(model, [trace.ids for trace in read], places, layers):
+        some, their = read[group.start : group.stop], places[group.start : group.stop]
+        yield readings_table(some, their, lenses, *top_tokens(model, lenses, states))
 
 
 @torch.no_grad()
@@ -52,16 +58,20 @@ def top_tokens(
 
 
 @torch.no_grad()
-def token_ranks(
-    model: Model, lens: Lens, states: Tensor, layer: int, words: Sequence[Sequence[int]]
+def word_ranks(
+    model: Model,
+    lenses: Sequence[Lens],
+    states: Mapping[int, Tensor],
+    words: Sequence[Sequence[int]],
 ) -> np.ndarray:
-    """[position, word]: the rank, from 1, of whichever of a word's tokens is put highest."""
-    rows = fitting_count(model.head.device, 8 * model.head.tokens, most=256)
-    ranks = []
-    for chunk in transported(lens, states.to(model.head.device), layer).split(rows):
-        logits = model.head.logits(chunk)
-        best = [logits[:, tokens].amax(1, keepdim=True) for tokens in words]
-        ranks.append(1 + torch.stack([(logits > each).sum(1) for each in best], 1))
+    """[(lens, layer, position), word]: the rank, from 1, of the best of each word's tokens."""
+    head, spellings = model.head, max(map(len, words))
+    tokens = torch.tensor([[*word, *[word[0]] * (spellings - len(word))] for word in words])
+    ranks = [
+        head.ranks(head.normalise(rows), tokens.expand(len(rows), -1, -1))[0]
+        for joined in _gathered(model, lenses, states)
+        for rows in joined.split(1024)
+    ]
     return torch.cat(ranks).cpu().numpy()
 
 
@@ -69,7 +79,9 @@ def _gathered(
     model: Model, lenses: Sequence[Lens], states: Mapping[int, Tensor]
 ) -> Iterator[Tensor]:
     """Transported states, joined across layers until they fill the head's products."""
-    enough = fitting_count(model.head.device, 16 * model.width, most=16384)
+    enough = fitting_count(
+        model.head.device, 16 * model.width, 1920 if model.head.weight.is_cpu else 16384
+    )
     waiting: list[Tensor] = []
     for lens in lenses:
         for layer in lens.layers:
@@ -81,7 +93,7 @@ def _gathered(
         yield torch.cat(waiting)
 
 
-def _table(
+def readings_table(
     traces: Sequence[Trace],
     positions: Sequence[Sequence[int]],
     lenses: Sequence[Lens],

@@ -12,7 +12,7 @@ from forelens.models.model import Model
 
 
 class Aim(NamedTuple):
-    """What one row of the batch does. `clean` and `leader` are other rows of the same batch."""
+    """What one token of a step does. `clean` and `leader` are other tokens of the same step."""
 
     slot: int = 0
     active: bool = False
@@ -23,7 +23,7 @@ class Aim(NamedTuple):
 class Editor:
     """A `StateHook` over `layers`. Edits are loaded into slots, and rows are aimed at them."""
 
-    def __init__(self, model: Model, edits: Iterable[Edit], slots: int, rows: int) -> None:
+    def __init__(self, model: Model, edits: Iterable[Edit], slots: int) -> None:
         edits = list(edits)
         self.layers = sorted({layer for edit in edits for layer in edit.layers})
         _check(model, edits, self.layers)
@@ -33,11 +33,12 @@ class Editor:
         shapes = (rank, model.width), (rank, model.width), (rank,), (rank, rank)
         self._bank = {
             layer: LayerEdit(
-                *(torch.zeros(slots, *s, device=model.anatomy.device_of(layer)) for s in shapes)
+                *(torch.zeros(slots, *s, device=model.anatomy.block_devices[layer]) for s in shapes)
             )
             for layer in self.layers
         }
-        self._aims = torch.zeros(rows, len(Aim._fields), dtype=torch.long, device=model.device)
+        self._device = model.device
+        self._buffers: dict[int, Tensor] = {}
 
     def load(self, slots: Sequence[int], edits: Sequence[Edit | None]) -> None:
         for layer, buffers in self._bank.items():
@@ -49,8 +50,12 @@ class Editor:
             for buffer, stage in zip(buffers, staged, strict=True):
                 buffer[list(slots)] = stage.to(buffer.device)
 
-    def aim(self, aims: Sequence[Aim]) -> None:
-        self._aims.copy_(torch.tensor([*aims, *[Aim()] * (len(self._aims) - len(aims))]))
+    def aim(self, aims: Sequence[Aim], padded: int) -> None:
+        """Say what each token of the next step does. There is one buffer for each `padded` size."""
+        rows = torch.tensor([*aims, *[Aim()] * (padded - len(aims))])
+        if padded not in self._buffers:
+            self._buffers[padded] = torch.empty_like(rows, device=self._device)
+        self._aims = self._buffers[padded].copy_(rows)
 
     def __call__(self, layer: int, states: Tensor) -> Tensor:
         """Edit `states`, where each position of each sequence is one row."""

@@ -1,5 +1,7 @@
 """Load a model and its tokenizer, on a sensible device and in a sensible dtype."""
 
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,11 +14,16 @@ from forelens.errors import ModelError, SettingsError
 from forelens.hub import cached_commit, fetching
 from forelens.limits import GIB
 from forelens.models.chat import Chat
+from forelens.models.kernels import has_bfloat16
 from forelens.models.memory import free_bytes
 from forelens.models.model import Model
+from forelens.progress import notify
 from forelens.study import DEFAULT_MODEL, DTYPES, require_choice
 
 ROUND_TRIP = "a b\n ℕ"
+LARGE_MODEL_PARAMETERS = 10**9
+# Weights may take this share of a GPU's free memory before another GPU is taken as well.
+WEIGHTS_SHARE = 0.75
 
 
 def load_model(
@@ -38,9 +45,9 @@ def load_model(
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     chat = load_chat(model, tokenizer, markers=markers, **options)
     name = model_name(model)
-    if not isinstance(model, transformers.PreTrainedModel):
+    if owned := not isinstance(model, transformers.PreTrainedModel):
         model = _load_network(name, _choose_device(device), dtype, options)
-    return Model(model, chat, name, cached_commit(name, revision))
+    return Model(model, chat, name, cached_commit(name, revision), owned=owned)
 
 
 def load_chat(
@@ -106,7 +113,7 @@ def _load_config(name: str, options: dict[str, Any]) -> Any:
 def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     def round_trips(tokenizer: Any) -> bool:
         ids = tokenizer.encode(ROUND_TRIP, add_special_tokens=False)
-        return tokenizer.decode(ids) == ROUND_TRIP
+        return tokenizer.decode(ids, clean_up_tokenization_spaces=False) == ROUND_TRIP
 
     with fetching(f"the tokenizer of {name}", ModelError):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
@@ -121,9 +128,11 @@ def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
 
 
 def _choose_device(device: str) -> str:
+    if device == "auto" or device.startswith("cuda"):
+        _refuse_unusable_gpu()
     if device == "auto":
         if torch.cuda.is_available():
-            return "cuda:0" if torch.cuda.device_count() == 1 else "cuda"
+            return "cuda"
         return "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         torch.empty(1, device=device)
@@ -134,39 +143,79 @@ def _choose_device(device: str) -> str:
     return device
 
 
-def _choose_dtype(dtype: str, device: str) -> torch.dtype:
+def _refuse_unusable_gpu() -> None:
+    """torch counts GPUs through the driver's own library, so it sees one that it can't start."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available() or not torch.cuda.device_count():
+            return
+    said = " ".join(str(each.message) for each in caught or ())
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        said += str(error)
+    remedy = "Check the driver with nvidia-smi"
+    if found := re.search(r"too old \(found version (\d+)\)", said):
+        major, minor = int(found[1]) // 1000, int(found[1]) % 1000 // 10
+        remedy = f"Its driver supports CUDA {major}.{minor}: update the driver"
+        if major == 12:  # A driver runs every build of its own major version.
+            remedy += ", or install torch's cu126 build (see pytorch.org/get-started)"
+    raise SettingsError(
+        f"This machine has an NVIDIA GPU that torch {torch.__version__}, built for CUDA "
+        f"{torch.version.cuda}, can't start. {remedy}. To do without the GPU, use --device cpu."
+    )
+
+
+def _choose_dtype(dtype: str, device: torch.device, parameters: int) -> torch.dtype:
     require_choice("dtype", dtype, DTYPES)
     if dtype != "auto":
         return getattr(torch, dtype)
-    quick_half = device.startswith("cuda") and torch.cuda.is_bf16_supported(False)
-    return torch.bfloat16 if quick_half else torch.float32
+    if device.type == "cuda":
+        return torch.bfloat16 if has_bfloat16(device) else torch.float16
+    quick_half = device.type == "mps" or has_bfloat16(device)
+    return torch.bfloat16 if quick_half and parameters > LARGE_MODEL_PARAMETERS else torch.float32
+
+
+def _room_for(needed: float, device: str) -> dict[str, int]:
+    """The devices to use, with their free bytes: on "cuda", as few GPUs as leave room to work.
+
+    Asking a GPU what it has free opens a context on it, which takes memory from its other users.
+    """
+    gpus = (f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    free: dict[str, int] = {}
+    for each in gpus if device == "cuda" else [device]:
+        free[each] = free_bytes(torch.device(each))
+        if needed <= WEIGHTS_SHARE * sum(free.values()):
+            break
+    return free
 
 
 def _load_network(name: str, device: str, dtype_name: str, options: dict[str, Any]) -> Any:
-    """On "cuda", the model takes the first GPU if that has room, and all of them if not."""
-    dtype, config = _choose_dtype(dtype_name, device), _load_config(name, options)
-    causal = transformers.AutoModelForCausalLM
+    config, causal = _load_config(name, options), transformers.AutoModelForCausalLM
     with fetching(f"the model {name}", ModelError), _quietly():
         with torch.device("meta"):
             shell = causal.from_config(config, trust_remote_code=options["trust_remote_code"])
+        dtype = _choose_dtype(dtype_name, torch.device(device), shell.num_parameters())
         quantised = getattr(config, "quantization_config", None)
         needed = shell.num_parameters() * (0.5 if quantised else dtype.itemsize)
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        devices = gpus if device == "cuda" else [device]
-        free = [free_bytes(torch.device(each)) for each in devices]
-        if needed > sum(free):
+        free = _room_for(needed, device)
+        if needed > sum(free.values()):
+            halving = "a half-precision --dtype, " if dtype == torch.float32 else ""
             raise ModelError(
                 f"{name} needs {needed / GIB:,.1f} GiB for its weights in {dtype}, and {device} "
-                f"has {sum(free) / GIB:,.1f} GiB free. Use --dtype bfloat16, a larger device or a "
+                f"has {sum(free.values()) / GIB:,.1f} GiB free. Use {halving}a larger device or a "
                 "smaller model."
             )
-        spread = len(devices) > 1 and needed > 0.75 * free[0]
+        notify(f"Model: {name}, on {' and '.join(free)}, in {str(dtype).removeprefix('torch.')}.")
+        placement: dict[str, Any] = {"device_map": next(iter(free))}
+        if len(free) > 1:
+            limits = {torch.device(gpu).index: size for gpu, size in free.items()}
+            placement = {"device_map": "balanced", "max_memory": limits}
         network, report = causal.from_pretrained(
             name,
             dtype=dtype,
-            device_map="auto" if spread else devices[0],
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # They are refused below, with a better message.
+            **placement,
             **options,
         )
     if unset := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):

@@ -1,7 +1,12 @@
 """Sizes that come from the free memory, and shrink when it runs out."""
 
+import ctypes
 import gc
-from collections.abc import Callable
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,10 +14,11 @@ import psutil
 import torch
 
 from forelens.errors import ModelError
+from forelens.limits import MIB
 
 Result = TypeVar("Result")
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def free_bytes(device: torch.device) -> int:
@@ -24,11 +30,49 @@ def free_bytes(device: torch.device) -> int:
         return int(within_reach - torch.cuda.memory_allocated(device))
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    available = psutil.virtual_memory().available
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    if limit == "max":
-        return available
-    return min(available, int(limit) - psutil.Process().memory_info().rss)
+    within_limits = (limit - _unreclaimable(usage) for limit, usage in _job_limits())
+    return min([psutil.virtual_memory().available, *within_limits])
+
+
+@cache
+def _job_limits() -> list[tuple[int, Path | None]]:
+    """Each cap on this process's memory, with the file that says how much of it is in use."""
+    limits: list[tuple[int, Path | None]] = []
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        # A cap on any enclosing group holds too. In a container, only the innermost is mounted.
+        for folder in (own := Path(group.lstrip("/")), *own.parents):
+            file = CGROUP_ROOT / controllers / folder / name
+            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                limits.append((int(limit), file.with_name("memory.stat")))
+    # Slurm may enforce its limit by polling, with no cgroup. It gives 0 for the whole node.
+    by_cpu = int(os.getenv("SLURM_MEM_PER_CPU", 0)) * int(os.getenv("SLURM_CPUS_ON_NODE", 1))
+    if granted := int(os.getenv("SLURM_MEM_PER_NODE", by_cpu)):
+        limits.append((granted * MIB, None))
+    return limits
+
+
+def _unreclaimable(usage: Path | None) -> int:
+    """What counts against a cap. Cached files don't, but this process's mapped weights do."""
+    lines = usage.read_text().splitlines() if usage and usage.exists() else []
+    counts = dict(line.split() for line in lines)
+    whole_job = int(counts.get("anon", counts.get("total_rss", 0)))
+    return max(whole_job, psutil.Process().memory_info().rss)
+
+
+def discard(tensor: torch.Tensor) -> None:
+    """Hand a CPU tensor's memory back at once, and lose its contents.
+
+    Weights are mapped from their file, and would stay resident while any other weight is in use.
+    """
+    if sys.platform == "linux" and tensor.is_contiguous():
+        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        madvise = ctypes.CDLL(None).madvise
+        madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(size, 0)), mmap.MADV_DONTNEED)
 
 
 def fitting_count(device: torch.device, bytes_each: int, most: int, share: float = 0.25) -> int:
@@ -51,16 +95,22 @@ def halved(size: int) -> int:
     if size <= 1:
         raise ModelError(
             "Memory ran out even with the smallest batch. Free the device, lower "
-            "--max-new-tokens, or use --dtype bfloat16 or a smaller model."
+            "--max-new-tokens, or use a half-precision --dtype or a smaller model."
         )
     return size // 2
 
 
 def shrinking(work: Callable[[int], Result], size: int) -> Result:
     """Return `work(size)`, halving `size` each time that memory runs out."""
+    return next(streaming_smaller(lambda smaller: [work(smaller)], size))
+
+
+def streaming_smaller(work: Callable[[int], Iterable[Result]], size: int) -> Iterator[Result]:
+    """Yield from `work(size)`, calling it again with half the size when memory runs out."""
     while True:
         try:
-            return work(size)
+            yield from work(size)
+            return
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

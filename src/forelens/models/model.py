@@ -1,7 +1,7 @@
-"""A loaded model, checked to be readable, and its teacher-forced passes."""
+"""A loaded model, checked to be readable."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from forelens.models.chat import Chat
 from forelens.models.fingerprint import weight_fingerprint
 from forelens.models.head import Head, require_finite
 from forelens.models.memory import fitting_count
-from forelens.models.rewiring import rewire_for_inference
+from forelens.models.rewiring import Rewiring
 from forelens.runs.manifest import ModelRecord
 from forelens.seeds import stream
 
@@ -24,10 +24,15 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
 class Model:
-    """Made by `load_model`. `network` is the transformers model, and is never changed."""
+    """A language model with its tokenizer, made by `load_model`."""
 
-    def __init__(self, network: Any, chat: Chat, name: str, revision: str | None) -> None:
-        self.network, self.chat, self.name, self.revision = network, chat, name, revision
+    def __init__(
+        self, network: Any, chat: Chat, name: str, revision: str | None, *, owned: bool = False
+    ) -> None:
+        """An `owned` network is nobody else's, so its weights needn't be kept once packed."""
+        self.chat, self.name, self.revision = chat, name, revision
+        self._network, self._owned = network, owned
+        self._rewiring: Rewiring | None = None
         self.anatomy = Anatomy(network)
         if not isinstance(self.anatomy.head, torch.nn.Linear):
             raise self.anatomy.refusal("it has no linear head over the vocabulary")
@@ -39,6 +44,25 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.blocks} blocks, {self.dtype}, {self.device})"
+
+    @property
+    def network(self) -> Any:
+        """The transformers model, with its plain weights."""
+        if self._rewiring is not None:
+            self._rewiring.restore_weights()
+        self._owned = False
+        return self._network
+
+    def rewire(self, *, fuse_blocks: bool) -> None:
+        """Make `anatomy` quicker for inference, in place of any earlier rewiring."""
+        self.unwire()
+        self._rewiring = Rewiring(self.anatomy, self._network if self._owned else None)
+        self._rewiring.apply(fuse_blocks=fuse_blocks)
+
+    def unwire(self) -> None:
+        if self._rewiring is not None:
+            self._rewiring.restore_weights()
+            self.anatomy, self._rewiring = Anatomy(self._network), None
 
     @property
     def record(self) -> ModelRecord:
@@ -68,43 +92,18 @@ class Model:
         if cache is not None:
             inputs[self._cache_argument] = cache
         with sdpa_kernel(_ATTENTION_KERNELS):
-            return self._decoder(input_ids=ids, use_cache=cache is not None, **inputs)[0]
+            return self.anatomy.decoder(input_ids=ids, use_cache=cache is not None, **inputs)[0]
 
     def padded(self, sequences: Sequence[Sequence[int]], side: str = "right") -> Tensor:
         """Padding on the right needs no mask, as no token attends to a later one."""
         rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
         return pad_sequence(rows, batch_first=True, padding_side=side).to(self.device)
 
-    @torch.no_grad()
-    def states(
-        self,
-        sequences: Sequence[Sequence[int]],
-        positions: Sequence[Sequence[int]],
-        layers: Sequence[int],
-    ) -> dict[int, Tensor]:
-        """Each layer's states [position, width] at the sequences' positions, end to end."""
-        rows = torch.tensor([row for row, wanted in enumerate(positions) for _ in wanted])
-        columns = torch.tensor([position for wanted in positions for position in wanted])
-        found: dict[int, Tensor] = {}
-
-        def gather(layer: int, states: Tensor) -> None:
-            found[layer] = states[rows, columns]
-
-        needed = [ids[: max(wanted) + 1] for ids, wanted in zip(sequences, positions, strict=True)]
-        with self.anatomy.hooked(layers, gather):
-            self.forward(self.padded(needed))
-        return found
-
     def batch_tokens(self) -> int:
         """How many tokens one teacher-forced pass should take."""
         # On a CPU, temporaries that outgrow the cache cost more than longer products save.
-        most = 1024 if self.device.type == "cpu" else 16384
+        most = 512 if self.device.type == "cpu" else 16384
         return fitting_count(self.device, (2 * self.blocks + 32) * self.width * 4, most)
-
-    @cached_property
-    def _decoder(self) -> Any:
-        rewire_for_inference(self.anatomy)
-        return self.anatomy.decoder
 
     @cached_property
     def _cache_argument(self) -> str:
@@ -122,18 +121,5 @@ class Model:
             raise self.anatomy.refusal("its blocks don't pass on a single residual stream")
         own = own[:, : self.head.tokens]
         require_finite(own)
-        last = self.states([ids], [range(len(ids))], [self.blocks - 1])[self.blocks - 1]
-        if not self.agree(self.head.logits(last), own):
+        if not self.agree(self.head.logits(outputs[self.blocks - 1][0]), own):
             raise self.anatomy.refusal("its last block, norm and head don't give its own logits")
-
-
-def batches_by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Indices of sequences of like length, in batches of at most `tokens` once padded."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > tokens:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch

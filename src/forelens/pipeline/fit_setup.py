@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,13 +58,14 @@ class Fit:
     def started(self, kind: str) -> Iterator[tuple[Pool[Worker], Checkpoint, ModelRecord]]:
         if self._skipped:
             notify(f"Skipped {self._skipped} prompts of fewer than {SHORTEST_PROMPT} tokens.")
-        with (
-            checkpoint_for(self._out) as checkpoint,
-            start_workers(self._study, self._model, self._chat) as pool,
-        ):
-            model, _ = describe(pool)
-            checkpoint.require({"the kind of lens": kind} | model.identity)
-            yield pool, checkpoint, model
+        with checkpoint_for(self._out) as checkpoint:
+            study = self._study
+            if checkpoint.stored and not study.states("dtype"):
+                study = replace(study, dtype=checkpoint.stored["settings"]["dtype"])
+            with start_workers(study, self._model, self._chat) as pool:
+                model, _ = describe(pool)
+                checkpoint.require({"the kind of lens": kind} | model.identity)
+                yield pool, checkpoint, model
 
     def provenance(self, model: ModelRecord) -> dict[str, Any]:
         """Lenses get shared, so local files are known by their last name only."""

@@ -1,11 +1,14 @@
 """`forelens fit`: corpus, workers, checkpoints, the lens file."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from forelens.errors import InputError, RunError
@@ -16,9 +19,9 @@ from forelens.lenses.interface import JacobianLens, TunedLens
 from forelens.pipeline.fit_setup import Corpus, Fit
 from forelens.pipeline.workers import Worker
 from forelens.progress import notify, progress_bar
-from forelens.runs.continuing import would_mix
+from forelens.runs.continuing import refuse_changes, would_mix
 from forelens.seeds import digest
-from forelens.study import DEFAULT_MODEL, require_whole
+from forelens.study import DEFAULT_MODEL, Layers, layers_among, require_whole
 
 JACOBIAN_PROMPTS, JACOBIAN_PROMPT_TOKENS = 100, 128
 TUNED_TOKENS, TUNED_PROMPT_TOKENS = 65_536, 512
@@ -30,15 +33,17 @@ def fit_jacobian(
     corpus: Corpus = None,
     *,
     prompts: int = JACOBIAN_PROMPTS,
+    layers: Layers | None = None,
     out: str | Path | None = None,
     tokenizer: Any = None,
     **settings: Any,
 ) -> JacobianLens:
     """Fit the released estimator on the first `prompts` pieces of `corpus`.
 
-    `corpus` is a file, a list of prompts, or by default WikiText. With `out`, the lens is saved
-    there and the fit resumes, or extends to more prompts. `settings` are `Study`'s `device`,
-    `dtype`, `revision`, `trust_remote_code`, `ray` and `gpus_per_worker`.
+    `corpus` is a file, a list of prompts, or by default WikiText. `layers` is a list or a slice,
+    such as "12:35"; a fit costs the blocks above the lowest. With `out`, the lens is saved there
+    and the fit resumes, or extends to more prompts. `settings` are `Study`'s `device`, `dtype`,
+    `revision`, `trust_remote_code`, `ray` and `gpus_per_worker`.
     """
     require_whole("prompts", prompts)
     fit = Fit(model, tokenizer, corpus, out, settings)
@@ -50,19 +55,21 @@ def fit_jacobian(
         _check_prompts(checkpoint.stored.get("prompts", []), digests)
         provenance = fit.provenance(record) | {"target_layer": record.blocks - 1}
 
-        def save(*, now: bool) -> None:
-            contents = mean.to_checkpoint() | {"prompts": digests[: mean.count]}
-            checkpoint.save(contents, provenance, now=now)
+        chosen = layers_among(
+            range(record.blocks - 1), (sorted(mean.totals) or None) if layers is None else layers
+        )
+        if mean.count:
+            remedy = "Restore that, or use another --out."
+            refuse_changes({"layers": sorted(mean.totals)}, {"layers": chosen}, remedy)
 
-        early: dict[int, Tensor] = {}
+        missing = list(enumerate(texts))[mean.count :]
         with progress_bar("Fitting", len(texts), mean.count) as advance:
-            for index, jacobians in pool.map(_jacobians, list(enumerate(texts))[mean.count :]):
-                early[index] = jacobians
-                # Summing in the prompts' order gives the same bits on any number of workers.
-                while mean.count in early:
-                    mean.add(early.pop(mean.count))
-                    save(now=mean.count == len(texts))
-                    advance(1, f"δ = {mean.convergence:.4f}")
+            found = pool.map(partial(_jacobians, chosen), missing)
+            for jacobians in _in_order(found, mean.count, advance):
+                mean.add(chosen, jacobians)
+                contents = mean.to_checkpoint() | {"prompts": digests[: mean.count]}
+                checkpoint.save(contents, provenance, now=mean.count == len(texts))
+                advance(0, f"δ = {mean.convergence:.4f}")
         provenance |= {"n_prompts": mean.count, "convergence": mean.convergence}
         return fit.finished(JacobianLens(mean.means(), provenance))
 
@@ -119,8 +126,9 @@ def fit_tuned(
 def _check_prompts(done: list[str], wanted: list[str]) -> None:
     if done[: len(wanted)] != wanted[: len(done)]:
         raise would_mix(
-            "the corpus is not the one that this fit began with",
-            "Restore it, or use another --out.",
+            "the corpus is not the one that this fit began with, or the fit is from forelens 0.1, "
+            "which took neighbouring passages as prompts",
+            "Restore the corpus, or use another --out.",
         )
     if len(done) > len(wanted):
         raise RunError(
@@ -136,9 +144,35 @@ def _within(texts: Iterable[list[int]], tokens: int) -> Iterator[list[int]]:
         yield text
 
 
-def _jacobians(worker: Worker, prompt: tuple[int, list[int]]) -> Iterator[tuple[int, Tensor]]:
+def _jacobians(
+    layers: list[int], worker: Worker, prompt: tuple[int, list[int]]
+) -> Iterator[tuple[int, float | Tensor]]:
     index, ids = prompt
-    yield index, worker.jacobian_of(ids)
+    return ((index, update) for update in worker.jacobian_of.stepwise(ids, layers))
+
+
+def _in_order(
+    updates: Iterable[tuple[int, float | Tensor]], first: int, advance: Callable[[float], None]
+) -> Iterator[Tensor]:
+    """The prompts' Jacobians from number `first` on, so that any number of workers sum alike.
+
+    Those that come early wait on disk, as each can take gigabytes.
+    """
+    shares: dict[int, float] = defaultdict(float)
+    with TemporaryDirectory(prefix="forelens-") as waiting:
+        for index, update in updates:
+            share = update if isinstance(update, float) else 1.0
+            advance(share - shares[index])
+            shares[index] = share
+            if isinstance(update, float):
+                continue
+            if index > first:
+                torch.save(update, Path(waiting, str(index)))
+            elif index == first:
+                yield update
+                while (file := Path(waiting, str(first := first + 1))).exists():
+                    yield torch.load(file)
+                    file.unlink()
 
 
 def _translators(

@@ -7,9 +7,8 @@ later trials are like the earlier ones and all are kept.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, TypeVar
-
-import pyarrow as pa
 
 from forelens.errors import LensError, RunError
 from forelens.experiments.design import Design, design_for, jacobian_name
@@ -21,7 +20,6 @@ from forelens.models.loading import model_name
 from forelens.names import REPORT
 from forelens.pipeline.planning import with_stored_lenses
 from forelens.pipeline.workers import Worker, chat_for, describe, start_workers
-from forelens.progress import progress_bar
 from forelens.questions import split_halves
 from forelens.records import Question
 from forelens.runs.continuing import joined_manifest, refuse_changes
@@ -29,6 +27,7 @@ from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
 from forelens.runs.missing import stored_keys
 from forelens.runs.pools import Pool
+from forelens.runs.storing import Begun, UnfinishedTexts, Update, store
 from forelens.scoring import score_run
 from forelens.study import Study
 from forelens.traces.thinking import settled
@@ -80,32 +79,40 @@ class Lab:
     def store(
         self,
         experiment: str,
-        work: Callable[[Worker, list[Item]], Iterator[pa.Table]],
+        work: Callable[[Begun, Worker, list[Item]], Iterator[Update]],
         items: Mapping[str, Item],
         rows: Callable[[Item], int],
-        batches: int = 1,
+        *,
+        thinks: bool = False,
     ) -> None:
         """Do `work` on the `items`, by question id, that are not stored yet.
 
         Shards are cut from all the items, so a resumed command batches as an unbroken one does.
+        If it `thinks`, each row is a thought that is saved as it goes.
         """
         shards: list[list[str]] = [[]]
         filled = 0
         for question_id, item in items.items():
-            if shards[-1] and filled + rows(item) > batches * self.batch_rows:
+            if shards[-1] and filled + rows(item) > self.batch_rows:
                 shards.append([])
                 filled = 0
             shards[-1].append(question_id)
             filled += rows(item)
         done = self._stored(experiment) & items.keys()
         missing = ([items[each] for each in shard if each not in done] for shard in shards)
-        with (
-            self.folder.trials(self.name).appending() as append,
-            progress_bar(experiment.capitalize(), len(items), len(done)) as advance,
-        ):
-            for table in self.pool.map(work, filter(None, missing)):
-                append(table)
-                advance(len(table["question_id"].unique()))
+        due, texts = items.keys() - done, None
+        if thinks and due:
+            thoughts, budget = sum(rows(items[each]) for each in due), self.study.max_new_tokens
+            texts = UnfinishedTexts(self.folder.unfinished(experiment), thoughts, budget or 0)
+        store(
+            experiment.capitalize(),
+            self.folder.trials(self.name),
+            ["question_id"],
+            {(question_id,) for question_id in due},
+            lambda begun: self.pool.map(partial(work, begun), filter(None, missing)),
+            done=len(done),
+            texts=texts,
+        )
 
     def _stored(self, experiment: str) -> set[str]:
         keys = stored_keys(self.folder.trials(self.name), ["experiment", "question_id"])

@@ -13,7 +13,7 @@ from forelens.names import LOGIT
 from forelens.progress import notify
 from forelens.questions import load_questions, take_evenly
 from forelens.records import Question, Trace
-from forelens.runs.continuing import joined_questions, joined_study, would_mix
+from forelens.runs.continuing import joined_questions, joined_study, with_kept_settings, would_mix
 from forelens.runs.folder import RunFolder
 from forelens.runs.manifest import Manifest
 from forelens.runs.missing import missing_readings, stored_keys, stored_traces
@@ -35,10 +35,27 @@ class Plan:
     notes: list[str]
 
 
-def plan_run(folder: RunFolder, study: Study, chat: Chat, lenses: Sequence[Lens]) -> Plan:
+def resumed_study(folder: RunFolder, study: Study, earlier: Manifest | None) -> Study:
+    """`study` with the folder's own settings, lenses included, wherever it states none."""
+    if not folder.started:
+        return study
+    begun = folder.read_manifest()
+    if earlier is None and study.states("model") and study.model != begun.study.model:
+        return study  # Nothing is stored, and the settings were settled for another model.
+    resumed = with_kept_settings(begun.study, study)
+    if study.states("lenses"):
+        return resumed
+    # Those that have readings are loaded again only if there is more to read.
+    read = [lens.name for lens in earlier.lenses] if earlier else []
+    unread = [lens for lens in begun.lenses if lens.source and lens.name not in read]
+    return replace(resumed, lenses=[f"{lens.name}={lens.source}" for lens in unread])
+
+
+def plan_run(
+    folder: RunFolder, study: Study, earlier: Manifest | None, chat: Chat, lenses: Sequence[Lens]
+) -> Plan:
     questions, imported, notes = _material(study, chat)
     study = replace(study if study.traces else settled(study, chat), lenses=())
-    earlier = _earlier_run(folder)
     if earlier is not None:
         study, asked = joined_study(earlier.study, study), len(questions)
         questions = joined_questions(_stored_questions(folder, study, chat, questions), questions)
@@ -99,7 +116,7 @@ def _material(study: Study, chat: Chat) -> tuple[list[Question], list[Trace], li
     return taken, [trace for trace in traces if trace.question_id in ids], notes
 
 
-def _earlier_run(folder: RunFolder) -> Manifest | None:
+def earlier_run(folder: RunFolder) -> Manifest | None:
     """What the folder has results for. Settings and lenses that gave none yet bind nobody."""
     if not folder.started:
         return None

@@ -7,18 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from forelens.errors import SettingsError
-from forelens.lenses.reading import read_traces
+from forelens.lenses.reading import read_in_groups
 from forelens.lenses.resolving import resolve_lenses
 from forelens.models.loading import model_name
 from forelens.names import OUTPUT
-from forelens.pipeline.planning import Plan, plan_run
+from forelens.pipeline.planning import Plan, earlier_run, plan_run, resumed_study
 from forelens.pipeline.reporting import score_and_report
 from forelens.pipeline.workers import Worker, chat_for, describe, library_versions, start_workers
-from forelens.progress import progress_bar
-from forelens.records import Question, Trace
+from forelens.records import Question
 from forelens.report import Results
 from forelens.runs import tables
 from forelens.runs.continuing import joined_manifest
@@ -27,6 +24,8 @@ from forelens.runs.manifest import Manifest
 from forelens.runs.missing import ReadingShard, drop_orphans, missing_readings
 from forelens.runs.pools import Pool
 from forelens.runs.positions import read_positions
+from forelens.runs.shards import TRACE_KEY
+from forelens.runs.storing import Begun, UnfinishedTexts, Update, store
 from forelens.study import Study
 from forelens.traces.thinking import think
 
@@ -52,13 +51,17 @@ def run(
         raise SettingsError(
             f'run takes a Study, such as Study(questions="quiz.csv"), not {study!r:.80}.'
         )
-    model = study.model if model is None else model
-    study = replace(study, model=model_name(model))
+    if model is not None or study.states("model"):
+        name = model_name(study.model if model is None else model)
+        study = Study(**study.stated() | {"model": name})  # type: ignore[arg-type]
     folder = RunFolder(out or default_folder(study))
     with folder.writing():
+        earlier = earlier_run(folder)
+        study = resumed_study(folder, study, earlier)
+        model = study.model if model is None else model
         requested = resolve_lenses([*study.lenses, *Study(lenses=lenses).lenses], study.model)
         chat = chat_for(study, model, tokenizer)
-        plan = plan_run(folder, study, chat, requested)
+        plan = plan_run(folder, study, earlier, chat, requested)
         with start_workers(plan.study, model, chat, plan.lenses) as pool:
             manifest = _manifest(plan, pool)
             folder.write_manifest(manifest)
@@ -86,40 +89,41 @@ def _manifest(plan: Plan, pool: Pool[Worker]) -> Manifest:
 
 
 def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
-    wanted = plan.to_think
-    size = max(1, min(THINKING_SHARD, math.ceil(len(wanted) / pool.size)))
+    with folder.traces.appending() as appender:
+        appender.append(tables.to_table(plan.imported, tables.TRACES))
+    wanted, study = plan.to_think, plan.study
+    if not wanted:
+        return
+    size = min(THINKING_SHARD, math.ceil(len(wanted) / pool.size))
     shards = (wanted[start : start + size] for start in range(0, len(wanted), size))
-    due = {(question.id, sample) for question, sample in wanted}
-    total = len(plan.questions) * plan.study.samples if wanted else 0
-    with (
-        folder.traces.appending() as append,
-        progress_bar("Thinking", total, total - len(due)) as advance,
-    ):
-        append(tables.to_table(plan.imported, tables.TRACES))
-        for traces in pool.map(partial(_think, plan.study), shards):
-            new = [trace for trace in traces if trace.key in due]
-            due.difference_update(trace.key for trace in new)
-            append(tables.to_table(new, tables.TRACES) if new else None)
-            advance(len(new))
+    store(
+        "Thinking",
+        folder.traces,
+        TRACE_KEY,
+        {(question.id, sample) for question, sample in wanted},
+        lambda begun: pool.map(partial(_think, study, begun), shards),
+        done=len(plan.questions) * study.samples - len(wanted),
+        texts=UnfinishedTexts(folder.unfinished("traces"), len(wanted), study.max_new_tokens or 0),
+    )
 
 
 def _store_readings(folder: RunFolder, pool: Pool[Worker], manifest: Manifest) -> None:
     names = [*(lens.name for lens in manifest.lenses), OUTPUT]
     missing = partial(missing_readings, folder, names, manifest.study.reach)
-    total = sum(len(shard.traces) for shard in missing())
-    with folder.readings.appending() as append, progress_bar("Reading", total) as advance:
-        for count, table in pool.map(partial(_read, manifest.study), missing()):
-            append(table)
-            advance(count)
+    due = {trace.key for shard in missing() for trace in shard.traces}
+    work = partial(_read, manifest.study)
+    store("Reading", folder.readings, TRACE_KEY, due, lambda _: pool.map(work, missing()))
 
 
 def _think(
-    study: Study, worker: Worker, wanted: Sequence[tuple[Question, int]]
-) -> Iterator[list[Trace]]:
-    return think(worker.model, study, wanted)
+    study: Study, begun: Begun, worker: Worker, wanted: Sequence[tuple[Question, int]]
+) -> Iterator[Update]:
+    for written, traces in think(worker.model, study, wanted, begun):
+        ended = [key for key, text in written.items() if text.ended]
+        yield Update(tables.to_table(traces, tables.TRACES) if traces else None, written, ended)
 
 
-def _read(study: Study, worker: Worker, shard: ReadingShard) -> Iterator[tuple[int, pa.Table]]:
+def _read(study: Study, worker: Worker, shard: ReadingShard) -> Iterator[Update]:
     lenses = [worker.lenses[name] for name in shard.lenses]
     positions = [read_positions(trace, study) for trace in shard.traces]
-    yield len(shard.traces), read_traces(worker.model, lenses, shard.traces, positions)
+    return map(Update, read_in_groups(worker.model, lenses, shard.traces, positions))

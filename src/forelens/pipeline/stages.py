@@ -13,11 +13,11 @@ from forelens.lenses.reading import read_traces
 from forelens.lenses.resolving import resolve_lenses
 from forelens.models.loading import model_name
 from forelens.pipeline.workers import Worker, chat_for
-from forelens.progress import notify, progress_bar
+from forelens.progress import notify
 from forelens.records import Question, Trace
 from forelens.runs.positions import read_positions
 from forelens.study import Study
-from forelens.traces.thinking import think
+from forelens.traces.thinking import think_in_memory
 
 
 def generate(
@@ -34,12 +34,7 @@ def generate(
     ]
     if len({(question.id, sample) for question, sample in wanted}) < len(wanted):
         raise SettingsError("Two questions have the same id. Give each its own.")
-    found = {}
-    with progress_bar("Thinking", len(wanted)) as advance:
-        for traces in think(worker.model, study, wanted):
-            found.update({trace.key: trace for trace in traces})
-            advance(len(traces))
-    return [found[question.id, sample] for question, sample in wanted]
+    return think_in_memory(worker.model, study, wanted)
 
 
 def read(

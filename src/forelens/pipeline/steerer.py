@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from forelens.errors import SettingsError
 from forelens.experiments.arms import dosed_vectors, word_vectors
 from forelens.experiments.design import state_norms
-from forelens.experiments.one_pass import edited_log_probs
 from forelens.lenses.interface import LogitLens
 from forelens.lenses.ownership import describe_lens
 from forelens.lenses.resolving import resolve_lenses
@@ -118,7 +118,9 @@ class Steerer:
         ids = self._ids(text)
         if len(ids) < 2:
             raise SettingsError("There is nothing to score in one token. Give a longer text.")
-        unedited, edited = edited_log_probs(self.model, ids, [None, _placed(edit, ids, 0)]).numpy()
+        job = Job(ids, edits=[None, _placed(edit, ids, 0)], score_from=1)
+        (branches,) = decode_all(self.model, [job], Sampling(0))
+        unedited, edited = np.array([branch.log_probs for branch in branches], np.float32)
         tokens = [self.model.chat.vocabulary.label(token) for token in ids[1:]]
         columns = {"token": tokens, "unedited": unedited, "edited": edited}
         index = pd.RangeIndex(1, len(ids), name="position")

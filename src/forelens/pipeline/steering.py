@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from forelens.experiments import trials as choose
 from forelens.experiments.arms import DOSES, arms_of
 from forelens.experiments.design import Design, state_norms
@@ -28,6 +26,7 @@ from forelens.questions import split_halves, take_evenly
 from forelens.records import Question, Trace
 from forelens.report import Results
 from forelens.runs.folder import RunFolder
+from forelens.runs.storing import Begun, Update
 from forelens.scoring.experiments.steering import can_swap
 from forelens.scoring.experiments.trials import PLANT, REMOVE, STEERING, SWAP
 from forelens.scoring.words import Words
@@ -96,7 +95,7 @@ def _store_trials(lab: Lab, wanted: dict[str, list[Question]]) -> None:
     work = partial(_run, lab.design, lab.settings["norms"], lab.study)
     for experiment, questions in wanted.items():
         trials = _trials(lab, experiment, [(q, traces[q.id]) for q in questions], lexicon)
-        lab.store(experiment, work, trials, _rows, batches=2)
+        lab.store(experiment, work, trials, _rows)
 
 
 def _trials(
@@ -120,8 +119,13 @@ def _norms(design: Design, worker: Worker, texts: Sequence[Sequence[int]]) -> It
 
 
 def _run(
-    design: Design, norms: list[float], study: Study, worker: Worker, questions: list[list[Trial]]
-) -> Iterator[pa.Table]:
+    design: Design,
+    norms: list[float],
+    study: Study,
+    _: Begun,
+    worker: Worker,
+    questions: list[list[Trial]],
+) -> Iterator[Update]:
     model, by_layer = worker.model, dict(zip(design.band, norms, strict=True))
     sampling = study.sampling(model.chat.convention.sampling)
-    yield run_trials(model, direction_lenses(worker, design), by_layer, sampling, questions)
+    yield Update(run_trials(model, direction_lenses(worker, design), by_layer, sampling, questions))

@@ -33,6 +33,7 @@ from forelens.questions import take_evenly
 from forelens.records import Question
 from forelens.report import Results
 from forelens.runs.folder import RunFolder
+from forelens.runs.storing import Begun, Update
 from forelens.scoring.experiments.thinking import graded, weakness
 from forelens.scoring.experiments.trials import MODES, REMOVAL, THINKING
 from forelens.scoring.words import Words
@@ -87,12 +88,14 @@ def _store_trials(lab: Lab, wanted: dict[str, list[Question]], forced: bool) -> 
     modes, removed = ({q.id: q for q in wanted[name]} for name in (MODES, REMOVAL))
     lab.settings["removal_layers"] = layers = removal_layers(lab.design.band)
     lab.plan(wanted)
-    lab.store(MODES, partial(_modes, lab.design, lab.study), modes, lambda _: len(BOTH_MODES))
+    lab.store(
+        MODES, partial(_modes, lab.design, lab.study), modes, lambda _: len(BOTH_MODES), thinks=True
+    )
     if forced or not _too_weak(lab, removed):
         work = partial(
             _removals, lab.design, layers, Words(lab.chat.vocabulary).of_token, lab.study
         )
-        lab.store(REMOVAL, work, removed, lambda _: len(BOTH_MODES) * len(REMOVED))
+        lab.store(REMOVAL, work, removed, lambda _: len(BOTH_MODES) * len(REMOVED), thinks=True)
     else:
         lab.plan({REMOVAL: []})
 
@@ -104,10 +107,10 @@ def _too_weak(lab: Lab, questions: dict[str, Question]) -> bool:
 
 
 def _modes(
-    design: Design, study: Study, worker: Worker, questions: list[Question]
-) -> Iterator[pa.Table]:
+    design: Design, study: Study, begun: Begun, worker: Worker, questions: list[Question]
+) -> Iterator[Update]:
     readouts = {name: (worker.lenses[lens], at) for name, (lens, at) in design.readouts.items()}
-    yield run_modes(worker.model, readouts, study, questions)
+    return run_modes(worker.model, readouts, study, questions, begun)
 
 
 def _removals(
@@ -115,8 +118,9 @@ def _removals(
     layers: list[int],
     word_of: np.ndarray,
     study: Study,
+    begun: Begun,
     worker: Worker,
     questions: list[Question],
-) -> Iterator[pa.Table]:
+) -> Iterator[Update]:
     lenses = direction_lenses(worker, design)
-    yield run_removals(worker.model, lenses, layers, word_of, study, questions)
+    return run_removals(worker.model, lenses, layers, word_of, study, questions, begun)

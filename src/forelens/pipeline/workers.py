@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from forelens.errors import SettingsError
 from forelens.lenses.fitting.jacobian import JacobianEstimator
 from forelens.lenses.interface import Lens, LogitLens
 from forelens.lenses.ownership import describe_lens
@@ -54,6 +55,11 @@ def start_workers(
     from forelens.runs import cluster  # Ray is optional.
 
     name = model_name(model)
+    if study.gpus_per_worker > 1 and not isinstance(model, str | Path):
+        raise SettingsError(
+            "A model object is put on one GPU of each worker. To spread it over "
+            f"{study.gpus_per_worker}, give its hub id or its folder."
+        )
     with cluster.connected(study.ray):
         if isinstance(model, Model):
             model = model.network

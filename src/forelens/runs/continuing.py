@@ -22,6 +22,11 @@ _FIXED_SETTINGS = (
 )
 
 
+# These say where to run, or how much to do. Each command decides them anew.
+_NOT_KEPT = ("limit", "lenses", "device", "ray", "gpus_per_worker", "trust_remote_code")
+_SOURCES = ("questions", "columns", "sheet", "traces")
+
+
 def would_mix(cause: str, remedy: str) -> RunError:
     return RunError(f"Going on would mix results: {cause}. {remedy}")
 
@@ -36,6 +41,13 @@ def refuse_changes(stored: Mapping[str, Any], requested: Mapping[str, Any], reme
         raise would_mix("; ".join(changes), remedy)
 
 
+def with_kept_settings(stored: Study, requested: Study) -> Study:
+    """`requested`, with the settings that the run was begun with wherever it states none."""
+    not_kept = _NOT_KEPT + (_SOURCES if requested.questions or requested.traces else ())
+    kept = {name: value for name, value in stored.to_dict().items() if name not in not_kept}
+    return Study(**kept | requested.stated())
+
+
 def joined_study(stored: Study, requested: Study) -> Study:
     """Horizons and margins may change, and samples grow; what decides a reading may not."""
 
@@ -45,12 +57,6 @@ def joined_study(stored: Study, requested: Study) -> Study:
             "the largest horizon": study.reach,
         } | {name: getattr(study, name) for name in _FIXED_SETTINGS}
 
-    # A forgotten argument would add the whole bank, and a run never shrinks.
-    if stored.questions and not (requested.questions or requested.traces or stored.traces):
-        raise would_mix(
-            f"the questions came from {stored.questions}, and now from the built-in bank",
-            "Name that file again, or use another --out.",
-        )
     refuse_changes(fixed(stored), fixed(requested), "Restore that, or use another --out.")
     return replace(requested, samples=max(stored.samples, requested.samples))
 

@@ -34,6 +34,9 @@ class RunFolder:
     def trials(self, experiment: str) -> Shards:
         return Shards(self.path / "trials" / experiment)
 
+    def unfinished(self, stage: str) -> Path:
+        return self.path / "unfinished" / f"{stage}.parquet"
+
     def all_shards(self) -> list[Shards]:
         return [self.traces, self.readings, *map(Shards, sorted(self.path.glob("trials/*/")))]
 

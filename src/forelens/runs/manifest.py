@@ -63,7 +63,7 @@ class Manifest:
             {"format": FORMAT, "format_version": FORMAT_VERSION}
             | vars(self)
             | {
-                "study": vars(self.study) | {"columns": dict(self.study.columns)},
+                "study": self.study.to_dict() | {"columns": dict(self.study.columns)},
                 "model": vars(self.model),
                 "lenses": [vars(lens) for lens in self.lenses],
             }

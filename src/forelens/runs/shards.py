@@ -1,7 +1,7 @@
 """A table kept as a folder of Parquet files, each written once and whole."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,32 +58,36 @@ class Shards:
                 write_parquet(file, table.filter(kept))
 
     @contextmanager
-    def appending(self) -> Iterator[Callable[[pa.Table | None], None]]:
-        """Yield `append(table)`. A table is never split; None only lets the clock be checked."""
-        waiting: list[pa.Table] = []
-        size, flushed = 0, time.monotonic()
-        number = max(map(_number, self.files()), default=0)
-
-        def flush() -> None:
-            nonlocal size, flushed, number
-            tables, size, flushed = waiting.copy(), 0, time.monotonic()
-            waiting.clear()
-            if tables:
-                number += 1
-                write_parquet(self.path / f"part-{number:06}.parquet", pa.concat_tables(tables))
-
-        def append(table: pa.Table | None) -> None:
-            nonlocal size
-            if table is not None and table.num_rows:
-                waiting.append(table)
-                size += table.nbytes
-            if time.monotonic() - flushed >= FLUSH_SECONDS or size > FLUSH_BYTES:
-                flush()
-
+    def appending(self) -> Iterator["Appender"]:
+        appender = Appender(self)
         try:
-            yield append
+            yield appender
         finally:
-            flush()
+            appender.flush()
+
+
+class Appender:
+    """Gathers tables into shards of a few seconds' work. A table is never split."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._path, self._number = shards.path, max(map(_number, shards.files()), default=0)
+        self._waiting: list[pa.Table] = []
+        self._size, self._flushed = 0, time.monotonic()
+
+    def append(self, table: pa.Table | None) -> None:
+        """None only lets the clock be checked."""
+        if table is not None and table.num_rows:
+            self._waiting.append(table)
+            self._size += table.nbytes
+        if time.monotonic() - self._flushed >= FLUSH_SECONDS or self._size > FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        tables, self._waiting = self._waiting, []
+        self._size, self._flushed = 0, time.monotonic()
+        if tables:
+            self._number += 1
+            write_parquet(self._path / f"part-{self._number:06}.parquet", pa.concat_tables(tables))
 
 
 def _number(file: Path) -> int:

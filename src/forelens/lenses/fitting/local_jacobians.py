@@ -12,7 +12,7 @@ Positions before 16 pass no gradient to later ones, and are dropped.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -39,18 +39,19 @@ class Activations(NamedTuple):
 
 
 @torch.no_grad()
-def local_route(anatomy: Anatomy, ids: Tensor, cotangents: Tensor) -> Tensor:
+def local_route(
+    anatomy: Anatomy, ids: Tensor, cotangents: Tensor, lowest: int
+) -> Iterator[tuple[int, Tensor]]:
     with _recording(anatomy) as recorded:
         anatomy.decoder(input_ids=ids, use_cache=False)
     gradient = cotangents.repeat(ids.shape[1] - FIRST_POSITION, 1, 1)
-    means = torch.empty(len(anatomy.blocks) - 1, *cotangents.shape)
-    for layer in range(len(means), 0, -1):
+    for layer in range(len(anatomy.blocks) - 1, lowest, -1):
         block, seen = anatomy.blocks[layer], Activations(**recorded[layer])
         gradient = gradient.to(seen.entering.device)
         _through_mlp(gradient, block, seen.midway[KEPT])
         _through_attention(gradient, block, seen)
-        means[layer - 1] = gradient.mean(0, dtype=torch.float32)
-    return means
+        # On a CPU, one mean in fp32 would first copy the whole gradient.
+        yield layer - 1, reduce(torch.add, (rows.float() for rows in gradient)) / len(gradient)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The mean of the prompts' Jacobians so far, and its checkpoint in the released format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -25,9 +26,9 @@ class RunningMean:
         recent = self.changes[-CONVERGENCE_WINDOW:]
         return sum(recent) / len(recent)
 
-    def add(self, jacobians: Tensor) -> None:
+    def add(self, layers: Sequence[int], jacobians: Tensor) -> None:
         changes = []
-        for layer, jacobian in enumerate(jacobians):
+        for layer, jacobian in zip(layers, jacobians, strict=True):
             total = self.totals[layer] if self.count else torch.zeros_like(jacobian)
             # J_n − J_(n−1) = (jacobian − J_(n−1)) / n, and J_n = total / n.
             step = jacobian.sub(total, alpha=1 / max(self.count, 1)).norm()

@@ -6,22 +6,24 @@ means the same in every direction. Positions before 16 are never read, and are l
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forelens.models.decoding import read_states
 from forelens.models.head import Head
-from forelens.models.kernels import has_bfloat16
-from forelens.models.memory import fitting_count, shrinking
-from forelens.models.model import Model, batches_by_length
+from forelens.models.kernels import has_bfloat16, linear, packed
+from forelens.models.memory import fitting_count, streaming_smaller
+from forelens.models.model import Model
 from forelens.runs.positions import FIRST_POSITION
 
 RIDGE = 1e-3
 LEARNING_RATE = 0.008
 BATCH_TOKENS = 256
-CPU_CHUNK_TOKENS = 64
+CPU_CHUNK_TOKENS = 128
 
 
 class Translator(NamedTuple):
@@ -39,77 +41,128 @@ def fit_translators(
     texts: Sequence[Sequence[int]],
     held_out: Sequence[Sequence[int]],
 ) -> Iterator[Translator]:
-    last, tokens = model.blocks - 1, sum(map(len, [*texts, *held_out]))
+    head, last, tokens = model.head, model.blocks - 1, sum(map(len, [*texts, *held_out]))
     layer_bytes = tokens * model.width * model.dtype.itemsize
-    at_once = fitting_count(torch.device("cpu"), layer_bytes, most=len(layers), share=0.3)
-    for start in range(0, len(layers), at_once):
-        group = layers[start : start + at_once]
-        training, testing = (_states(model, part, [*group, last]) for part in (texts, held_out))
-        for layer in group:
-            states = training.pop(layer).to(model.head.device, torch.float32)
-            weight, bias = _train(model.head, states, training[last].to(states))
-            states, targets = testing[layer].to(states), testing[last].to(states)
-            tuned = states + functional.linear(states, weight, bias)
-            divergences = (mean_divergence(model.head, s, targets) for s in (tuned, states))
-            yield Translator(layer, weight.cpu(), bias.cpu(), *divergences)
+    at_once = fitting_count(torch.device("cpu"), layer_bytes, most=len(layers), share=0.6)
+    done: set[int] = set()
+
+    def in_groups(chunk_tokens: int) -> Iterator[Translator]:
+        """With smaller chunks, fewer layers' states are held as well."""
+        missing, divergence = [layer for layer in layers if layer not in done], None
+        size = max(1, at_once * chunk_tokens // BATCH_TOKENS)
+        for group in (missing[start : start + size] for start in range(0, len(missing), size)):
+            training, testing = (_states(model, part, [*group, last]) for part in (texts, held_out))
+            divergence = divergence or Divergence(head, training[last], chunk_tokens)
+            for layer in group:
+                weight, bias = _train(head, training.pop(layer), training[last], divergence)
+                states, targets = testing[layer].to(weight), testing[last].to(weight)
+                tuned = states + functional.linear(states, weight, bias)
+                divergences = mean_divergences(head, [tuned, states], targets)
+                done.add(layer)
+                yield Translator(layer, weight.cpu(), bias.cpu(), *divergences)
+
+    return streaming_smaller(in_groups, BATCH_TOKENS)
 
 
 @torch.no_grad()
-def mean_divergence(head: Head, states: Tensor, last_states: Tensor) -> float:
-    """KL(model ‖ lens), averaged over positions."""
-    total = 0.0
-    for ours, theirs in zip(states.split(128), last_states.split(128), strict=True):
-        lens, model = (head.logits(part).log_softmax(-1) for part in (ours, theirs))
-        total += float(functional.kl_div(lens, model, reduction="sum", log_target=True))
-    return total / len(states)
+def mean_divergences(head: Head, readouts: Sequence[Tensor], last_states: Tensor) -> list[float]:
+    """KL(model ‖ lens) of each readout, averaged over positions."""
+    totals = [0.0] * len(readouts)
+    for parts in zip(*(each.split(60) for each in (last_states, *readouts)), strict=True):
+        model, *lenses = (head.next_token_logits(head.normalise(p)).log_softmax(-1) for p in parts)
+        weights = model.exp()
+        for number, lens in enumerate(lenses):
+            totals[number] += float(torch.dot(weights.flatten(), (model - lens).flatten()))
+    return [total / len(last_states) for total in totals]
+
+
+class Divergence:
+    """The gradient of KL(model ‖ lens) with respect to the lens's normed state.
+
+    It is (q − p) · W, for the two distributions and the head's rows. The model's part is the same
+    at every layer, so it is worked out once, unless a soft cap ties it to the lens's logits.
+    """
+
+    def __init__(self, head: Head, last_states: Tensor, chunk_tokens: int) -> None:
+        self._head, self._last_states = head, last_states
+        self._rows = min(chunk_tokens, CPU_CHUNK_TOKENS) if head.weight.is_cpu else chunk_tokens
+        # Gradients need no more precision than this.
+        dtype = torch.bfloat16 if has_bfloat16(head.device) else head.weight.dtype
+        self._forward = packed(head.weight.to(dtype))
+        # Without a cap the rows' common part cancels, and would only add rounding.
+        rows = head.weight if head.cap else head.weight - head.weight.mean(0)
+        self._backward = packed(rows.to(dtype).T)
+        if not head.cap:
+            parts = (self._mean_row(head.normalise(p)) for p in last_states.split(self._rows))
+            self._models_part = torch.cat([part.cpu() for part in parts])
+
+    def gradient(self, normed: Tensor, positions: Tensor) -> Tensor:
+        if not self._head.cap:
+            lens = torch.cat([self._mean_row(part) for part in normed.split(self._rows)])
+            return (lens - self._models_part[positions].to(lens)) * self._head.scale
+        gradients = []
+        for ours, at in zip(normed.split(self._rows), positions.split(self._rows), strict=True):
+            lens, model = map(self._logits, (ours, self._head.normalise(self._last_states[at])))
+            slope = self._head.scale * (1 - (lens / self._head.cap).square())
+            on_logits = (lens.softmax(-1) - model.softmax(-1)) * slope
+            gradients.append(linear(on_logits.to(self._forward.dtype), self._backward).float())
+        return torch.cat(gradients)
+
+    def _logits(self, normed: Tensor) -> Tensor:
+        scores = linear(normed.to(self._forward.dtype), self._forward)
+        return self._head.finish(scores if self._head.bias is None else scores + self._head.bias)
+
+    def _mean_row(self, normed: Tensor) -> Tensor:
+        weights = self._logits(normed).softmax(-1).to(self._backward.dtype)
+        return linear(weights, self._backward).float()
 
 
 def _states(model: Model, texts: Sequence[Sequence[int]], layers: list[int]) -> dict[int, Tensor]:
-    def in_batches(tokens: int) -> dict[int, Tensor]:
-        count = sum(len(text) - FIRST_POSITION for text in texts)
-        kept = {layer: torch.empty(count, model.width, dtype=model.dtype) for layer in layers}
-        filled = 0
-        for batch in batches_by_length([len(text) for text in texts], tokens):
-            positions = [range(FIRST_POSITION, len(texts[index])) for index in batch]
-            for layer, states in model.states([texts[i] for i in batch], positions, layers).items():
-                kept[layer][filled : filled + len(states)] = states
-            filled += sum(map(len, positions))
-        return kept
-
-    return shrinking(in_batches, model.batch_tokens())
+    """On the CPU, which has more room for them."""
+    positions = [range(FIRST_POSITION, len(text)) for text in texts]
+    starts = [0, *accumulate(map(len, positions))]
+    kept = {layer: torch.empty(starts[-1], model.width, dtype=model.dtype) for layer in layers}
+    for group, found in read_states(model, texts, positions, layers):
+        for layer, states in found.items():
+            kept[layer][starts[group.start] : starts[group.stop]] = states
+    return kept
 
 
-def _train(head: Head, states: Tensor, last_states: Tensor) -> tuple[Tensor, Tensor]:
+def _train(
+    head: Head, states: Tensor, last_states: Tensor, divergence: Divergence
+) -> tuple[Tensor, Tensor]:
     """W and b of h + h · Wᵀ + b."""
+    states, last_states = (each.to(head.device, torch.float32) for each in (states, last_states))
     # The head ignores a state's length, so all targets are given the same one.
     scale = last_states.norm(dim=-1).median()
     targets = functional.normalize(last_states, dim=-1) * scale
     centre, whitening = _whitening(states)
-    inputs = (states - centre) @ whitening
+    inputs = linear(states - centre, whitening.T)
     weight = (targets - targets.mean(0)).T @ inputs / len(inputs)
     bias = targets.mean(0)
 
     spread = targets.std(0, correction=0)
-    weight_step, bias_step = (torch.zeros_like(p, requires_grad=True) for p in (weight, bias))
+    weight_step, bias_step = torch.zeros_like(weight), torch.zeros_like(bias)
     rate = LEARNING_RATE / head.width**0.5
-    optimiser = torch.optim.Adam([weight_step, bias_step], rate)
+    optimiser = torch.optim.Adam([weight_step, bias_step], rate, fused=True)
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
-    batches = order.to(inputs.device).split(BATCH_TOKENS)
+    batches = order.split(BATCH_TOKENS)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
-    # Gradients need no more precision than this.
-    rough_head = head.weight.bfloat16() if has_bfloat16(head.device) else head.weight
-    with torch.enable_grad():
-        for batch in batches:
-            learned = spread * functional.linear(inputs[batch], weight_step, bias_step)
-            normed = head.normalise(functional.linear(inputs[batch], weight, bias) + learned)
-            teacher = head.normalise(last_states[batch])
-            normed.backward(_divergence_gradient(head, rough_head, normed.detach(), teacher))
-            optimiser.step()
-            optimiser.zero_grad()
-            schedule.step()
+    for batch in batches:
+        some = inputs[batch]
+        moved = linear(
+            some, torch.addcmul(weight, spread[:, None], weight_step), bias + spread * bias_step
+        )
+        with torch.enable_grad():
+            normed = head.normalise(moved.requires_grad_())
+        (slope,) = torch.autograd.grad(normed, moved, divergence.gradient(normed.detach(), batch))
+        slope *= spread
+        weight_step.grad, bias_step.grad = linear(slope.T.contiguous(), some.T), slope.sum(0)
+        optimiser.step()
+        schedule.step()
 
-    weight = (weight + spread[:, None] * weight_step.detach()) @ whitening.T
-    bias = bias + spread * bias_step.detach() - weight @ centre
+    weight = (weight + spread[:, None] * weight_step) @ whitening.T
+    bias = bias + spread * bias_step - weight @ centre
     return weight - torch.eye(head.width, device=weight.device), bias
 
 
@@ -122,19 +175,3 @@ def _whitening(states: Tensor) -> tuple[Tensor, Tensor]:
     ridge = (RIDGE + len(covariance) / len(states)) * variances.median().clamp(min=0)
     floor = 1e-6 * variances[-1] + 1e-12
     return centre, (axes * (variances.clamp(min=0) + ridge + floor).rsqrt()).to(states)
-
-
-def _divergence_gradient(head: Head, weight: Tensor, normed: Tensor, teacher: Tensor) -> Tensor:
-    """The gradient of KL with respect to `normed`. On the logits it is q − p, with no log taken."""
-
-    def logits(states: Tensor) -> Tensor:
-        scores = functional.linear(states.to(weight.dtype), weight).float()
-        return head.finish(scores if head.bias is None else scores + head.bias)
-
-    rows = CPU_CHUNK_TOKENS if normed.is_cpu else len(normed)
-    gradients = []
-    for ours, theirs in zip(normed.split(rows), teacher.split(rows), strict=True):
-        lens = logits(ours.requires_grad_())
-        difference = lens.detach().softmax(-1).sub_(logits(theirs).softmax(-1))
-        gradients.append(torch.autograd.grad(lens, ours, difference)[0])
-    return torch.cat(gradients)

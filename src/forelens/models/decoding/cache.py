@@ -1,6 +1,6 @@
-"""What the decoding loop needs of a key-value cache. Rows are known by their slot numbers."""
+"""What the decoding loop needs of a KV cache. Rows are known by their slot numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -14,30 +14,46 @@ class Hooks(Enum):
 
 
 class Prefix(NamedTuple):
-    """Tokens that are computed once, for every row that starts with them."""
+    """Unedited tokens that are computed once, for every row that starts with them."""
 
-    ids: Sequence[int]
+    ids: tuple[int, ...]
     slots: Sequence[int]
 
 
 class Demand(NamedTuple):
-    """The tokens that a new row is known to need, and the most that it may come to."""
+    """The room that a job's rows ask for, in tokens."""
 
+    rows: int
+    prefix: int
     now: int
+    """What each row is known to need, the prefix included."""
     most: int
 
 
-class Cache(Protocol):
-    def has_room(self, rows: Sequence[Demand]) -> bool:
-        """Whether these rows can join those that it holds."""
+class Feed(NamedTuple):
+    """The tokens that one row takes in one step."""
 
-    def add(self, prefixes: Sequence[Prefix]) -> None: ...
+    slot: int
+    start: int
+    tokens: Sequence[int]
+
+
+class Cache(Protocol):
+    def has_room(self, demands: Sequence[Demand]) -> bool:
+        """Whether these jobs can join those that it holds."""
+
+    def add(self, prefixes: Sequence[Prefix]) -> Iterator[None]:
+        """Prefill new rows, yielding after each pass."""
 
     def remove(self, slots: Sequence[int]) -> None: ...
 
-    def can_step(self, slots: Sequence[int], positions: Sequence[int]) -> bool: ...
+    def longest_feed(self, wanted: Sequence[int]) -> int:
+        """The most tokens that a row may take in the next step, given what each would like."""
 
-    def step(
-        self, slots: Sequence[int], tokens: Sequence[int], positions: Sequence[int], hooks: Hooks
-    ) -> Tensor:
-        """Feed one token to every row that it holds; give the final norm's output [row, width]."""
+    def can_step(self, feeds: Sequence[Feed]) -> bool: ...
+
+    def step(self, feeds: Sequence[Feed], hooks: Hooks) -> Tensor:
+        """Feed every row that it holds. Gives the final norm's output [token, width].
+
+        A feed may start before the end of the row's last one, whose rest is then forgotten.
+        """

@@ -1,20 +1,26 @@
-"""Pick the cache that suits a model, and size it from the free memory."""
+"""Pick the KV cache that suits a model, and size it from the free memory."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from forelens.models.decoding.cache import Cache, Hooks, Prefix
-from forelens.models.decoding.paged_attention import PAGE
-from forelens.models.decoding.paged_cache import PagedCache
+from forelens.models.decoding.cache import Cache, Demand, Feed, Hooks, Prefix
+from forelens.models.decoding.page_table import PAGE, pages_for
+from forelens.models.decoding.paged_attention import BagStep, PagedStep
+from forelens.models.decoding.paged_cache import PagedCache, pages_wanted
 from forelens.models.decoding.plain_cache import PlainCache
 from forelens.models.memory import free_bytes, is_out_of_memory
 from forelens.models.model import Model
 from forelens.progress import notify
+
+# The share of the free memory that a cache may take. The rest is for the steps' own work.
+CACHE_SHARE = 0.6
 
 _plans: WeakKeyDictionary[Model, "CachePlan"] = WeakKeyDictionary()
 
@@ -23,6 +29,16 @@ _plans: WeakKeyDictionary[Model, "CachePlan"] = WeakKeyDictionary()
 class CachePlan:
     layout: list[Tensor] | None
     """A sample of each layer's keys; None where the model needs transformers' own cache."""
+    kernel: type[PagedStep] = BagStep
+    graphs: bool = False
+    decodes: bool = True
+    """False if no cache reproduces the model, which can then only be read."""
+
+    def tokens_for(self, demands: Sequence[Demand]) -> int:
+        """How large a cache must be for these jobs to finish side by side."""
+        if self.layout is None:
+            return sum(each.rows for each in demands) * max(each.most for each in demands)
+        return PAGE * sum(pages_wanted(each, pages_for(each.most)) + each.rows for each in demands)
 
     def affordable_tokens(self, model: Model) -> int:
         if self.layout is None:
@@ -32,50 +48,63 @@ class CachePlan:
         bytes_each: Counter[torch.device] = Counter()
         for keys in self.layout:
             bytes_each[keys.device] += 2 * keys[0, :, 0].nbytes
-        return min(int(0.6 * free_bytes(device)) // each for device, each in bytes_each.items())
+        return min(int(CACHE_SHARE * free_bytes(on)) // each for on, each in bytes_each.items())
 
     def build(self, model: Model, tokens: int) -> Cache:
-        if self.layout is None:
-            return PlainCache(model, tokens)
-        return PagedCache(model, tokens, self.layout)
+        return PlainCache(model, tokens) if self.layout is None else self.paged(model, tokens)
+
+    def paged(self, model: Model, tokens: int) -> PagedCache:
+        assert self.layout is not None
+        return PagedCache(model, tokens, self.layout, self.kernel, graphs=self.graphs)
 
 
 def cache_plan(model: Model) -> CachePlan:
-    """A cache is used only once it has reproduced the model's own states on this device."""
+    """The quickest cache that has reproduced the model's own states on this device."""
     if model not in _plans:
-        layout = _checked_layout(model) if model.anatomy.routes.paged_cache else None
-        if layout is None:
-            _check_plain_cache(model)
-        _plans[model] = CachePlan(layout)
+        _plans[model] = _checked_plan(model)
     return _plans[model]
 
 
-def _checked_layout(model: Model) -> list[Tensor] | None:
-    computed = DynamicCache()
-    model.forward(model.padded([model.probe_ids(1)]), computed)
-    layout = [layer.keys for layer in computed.layers]
-    if _reproduces(model, CachePlan(layout)):
-        return layout
-    notify("The fast decoding step did not reproduce this model; using transformers' own cache.")
-    return None
-
-
-def _check_plain_cache(model: Model) -> None:
+@torch.no_grad()
+def _checked_plan(model: Model) -> CachePlan:
+    model.unwire()
+    ids = tuple(model.probe_ids(min(PAGE + 3, model.chat.context or PAGE)))
+    computed = DynamicCache() if model.anatomy.routes.paged_cache else None
+    plain = model.forward(model.padded([ids]), computed)[0]
+    if computed is not None:
+        model.rewire(fuse_blocks=True)
+        for plan in paged_plans(model, [layer.keys[:, :, :1].clone() for layer in computed.layers]):
+            if _reproduces(model, plan, ids, plain):
+                return plan
+            instead = "transformers' own cache" if plan.kernel is BagStep else "a plainer kernel"
+            notify(f"The fast decoding step did not reproduce this model; using {instead}.")
+    model.rewire(fuse_blocks=False)
     # There is nothing to fall back on, so rounding gets a wide margin.
-    if not _reproduces(model, CachePlan(None), half_precision_error=0.5):
-        raise model.anatomy.refusal("its cached, padded steps don't give the states of a full pass")
+    decodes = _reproduces(model, CachePlan(None), ids, plain, half_precision_error=0.5)
+    return CachePlan(None, decodes=decodes)
 
 
-def _reproduces(model: Model, plan: CachePlan, **tolerance: float) -> bool:
-    lengths = [min(PAGE + 2, (model.chat.context or PAGE) - 1), 3]
-    ids = model.probe_ids(lengths[0] + 1)
-    plain = model.forward(model.padded([ids]))[0, lengths]
+def paged_plans(model: Model, layout: list[Tensor]) -> Iterator[CachePlan]:
+    """The quickest first."""
+    if all(keys.is_cuda for keys in layout) and find_spec("triton"):
+        from forelens.models.decoding.triton_attention import TritonStep
+
+        spread = len({model.device, *model.anatomy.block_devices}) > 1
+        yield CachePlan(layout, TritonStep, model.anatomy.routes.cuda_graphs and not spread)
+    yield CachePlan(layout)
+
+
+def _reproduces(
+    model: Model, plan: CachePlan, ids: tuple[int, ...], plain: Tensor, **tolerance: float
+) -> bool:
+    lengths = [len(ids) - 1, 3]
     try:
         cache = plan.build(model, 4 * PAGE)
-        cache.add([Prefix(ids[:length], [slot]) for slot, length in enumerate(lengths)])
-        stepped = cache.step([0, 1], [ids[length] for length in lengths], lengths, Hooks.NONE)
-    except (RuntimeError, TypeError) as error:
+        list(cache.add([Prefix(ids[:length], [slot]) for slot, length in enumerate(lengths)]))
+        feeds = [Feed(slot, length, [ids[length]]) for slot, length in enumerate(lengths)]
+        stepped = cache.step(feeds, Hooks.NONE)
+    except Exception as error:  # Triton's compiler raises classes of its own.
         if is_out_of_memory(error):
             raise
         return False
-    return model.agree(stepped, plain, **tolerance)
+    return model.agree(stepped, plain[lengths], **tolerance)

@@ -24,6 +24,8 @@ class Job:
     """Record the log probability of each prompt token from this position on."""
     live_from: int | None = None
     """The first position that a `LiveEdit` acts on; by default the prompt's last."""
+    begun: Sequence[Sequence[int]] = ()
+    """What each branch had written before an interruption."""
 
     def __post_init__(self) -> None:
         if not self.prompt_ids:
@@ -54,5 +56,8 @@ class LiveEdit(Protocol):
     @property
     def layers(self) -> Sequence[int]: ...
 
-    def step(self, jobs: Sequence[int], positions: Sequence[int], twin_logits: Tensor) -> StateHook:
-        """The hook for one step, given each row's job index, position and unedited logits."""
+    def label(self, job: int) -> str:
+        """Names what is done to this job, so that its text is never taken for another's."""
+
+    def step(self, jobs: Sequence[int], twin: Tensor) -> StateHook:
+        """The hook for one step, given each token's job index and unedited final norm's output."""

@@ -1,8 +1,8 @@
-"""Which page holds which stretch of which row. There are no tensors here."""
+"""Which page of the KV cache holds which stretch of which row. There are no tensors here."""
 
-from collections.abc import Sequence
+import heapq
 
-from forelens.models.decoding.paged_attention import PAGE
+PAGE = 64
 
 
 def pages_for(tokens: int) -> int:
@@ -10,36 +10,44 @@ def pages_for(tokens: int) -> int:
 
 
 class PageTable:
-    """The pages in use are always the lowest, so a step never reads a free one."""
+    """Rows that start alike share their full pages, by reference count. Page 0 is no row's."""
 
-    def __init__(self) -> None:
+    def __init__(self, pages: int) -> None:
         self.rows: dict[int, list[int]] = {}
-        self._holders = [-1]  # Page 0 is no row's.
+        self._references = [0] * pages
+        # The lowest free page goes first, as pages that are never touched cost a CPU nothing.
+        self._free = list(range(1, pages))
+        self.touched = 1
 
     @property
-    def used(self) -> int:
-        return len(self._holders)
+    def free(self) -> int:
+        return len(self._free)
 
     def shortfall(self, slot: int, tokens: int) -> int:
         return max(0, pages_for(tokens) - len(self.rows.get(slot, ())))
 
     def grow(self, slot: int, tokens: int) -> list[int]:
         """The row's pages, once it has enough for `tokens`."""
-        more = self.shortfall(slot, tokens)
         pages = self.rows.setdefault(slot, [])
-        pages.extend(range(self.used, self.used + more))
-        self._holders.extend([slot] * more)
+        while len(pages) * PAGE < tokens:
+            pages.append(page := heapq.heappop(self._free))
+            self._references[page] = 1
+            self.touched = max(self.touched, page + 1)
         return pages
 
-    def release(self, slots: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Free these rows. Gives the pages that must be moved, and the gaps that they fill."""
-        freed = {page for slot in slots for page in self.rows.pop(slot)}
-        kept = self.used - len(freed)
-        gaps = sorted(page for page in freed if page < kept)
-        moved = [page for page in range(kept, self.used) if page not in freed]
-        for page, gap in zip(moved, gaps, strict=True):
-            holder = self._holders[gap] = self._holders[page]
-            pages = self.rows[holder]
-            pages[pages.index(page)] = gap
-        del self._holders[kept:]
-        return moved, gaps
+    def fork(self, source: int, slot: int, tokens: int) -> list[tuple[int, int]]:
+        """Start a row with the first `tokens` of another. Gives the page to copy, and where to.
+
+        A page that is partly filled is copied, as both rows will write to it.
+        """
+        full = tokens // PAGE
+        self.rows[slot] = self.rows[source][:full]
+        for page in self.rows[slot]:
+            self._references[page] += 1
+        return list(zip(self.rows[source][full:], self.grow(slot, tokens)[full:], strict=False))
+
+    def release(self, slot: int) -> None:
+        for page in self.rows.pop(slot):
+            self._references[page] -= 1
+            if not self._references[page]:
+                heapq.heappush(self._free, page)

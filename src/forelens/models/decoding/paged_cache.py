@@ -1,137 +1,173 @@
-"""A preallocated cache of pages, in which rows come and go at any step."""
+"""A preallocated KV cache of pages, in which rows come and go at any step and share prefixes."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from transformers import DynamicCache
 
 from forelens.models.decoding import paged_attention
-from forelens.models.decoding.cache import Demand, Hooks, Prefix
+from forelens.models.decoding.cache import Demand, Feed, Hooks, Prefix
 from forelens.models.decoding.graphs import Replayer
-from forelens.models.decoding.page_table import PageTable, pages_for
-from forelens.models.decoding.paged_attention import PAGE, PagedStep
-from forelens.models.model import Model, batches_by_length
+from forelens.models.decoding.page_table import PAGE, PageTable, pages_for
+from forelens.models.decoding.paged_attention import PagedStep, Pool, RunStep
+from forelens.models.model import Model
 
 # Pages kept free for each row to grow into, so that a new row isn't evicted at once.
-HEADROOM = 4
+HEADROOM = 2
+# From this many tokens a row, gathering its pages for SDPA is quicker than reading them in place.
+LONG_RUN = {"cpu": 48, "cuda": 96}
+# A larger step takes so long that launching its kernels one by one costs nothing.
+MOST_REPLAYED_TOKENS = 512
 
 
 class PagedCache:
-    def __init__(self, model: Model, tokens: int, layout: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokens: int,
+        layout: Sequence[Tensor],
+        kernel: type[PagedStep],
+        *,
+        graphs: bool,
+    ) -> None:
         """`layout` holds a sample of each layer's keys, for their shape, dtype and device."""
-        self._model, self._table = model, PageTable()
-        self._pages = pages_for(tokens) + 1
-        self._pools = [
-            keys.new_empty(2, self._pages, keys.shape[1], PAGE, keys.shape[3]) for keys in layout
-        ]
+        self._model, self._kernel = model, kernel
+        pages = pages_for(tokens) + 1
+        self._table = PageTable(pages)
+        self._pools = [_pool(keys, pages) for keys in layout]
+        self._devices = {keys.device for keys in layout}
         self._cleared = 0
-        self._devices = {pool.device for pool in self._pools}
-        spread = len({weight.device for weight in model.anatomy.decoder.parameters()}) > 1
-        graphs = model.anatomy.routes.cuda_graphs and model.device.type == "cuda" and not spread
+        self._prefixes: dict[int, tuple[int, ...]] = {}
+        self._step_tokens = model.batch_tokens()
         self.replayer = Replayer(model.device, model.agree) if graphs else None
 
-    def has_room(self, rows: Sequence[Demand]) -> bool:
-        wanted = sum(min(pages_for(row.now) + HEADROOM, pages_for(row.most)) for row in rows)
-        return self._table.used + len(self._table.rows) + wanted <= self._pages
+    def has_room(self, demands: Sequence[Demand]) -> bool:
+        wanted = sum(pages_wanted(each, HEADROOM) for each in demands)
+        return len(self._table.rows) + wanted <= self._table.free or (
+            not self._table.rows and wanted <= self._table.free
+        )
 
-    def add(self, prefixes: Sequence[Prefix]) -> None:
-        for prefix in prefixes:
-            for slot in prefix.slots:
-                self._table.grow(slot, len(prefix.ids))
-        self._clear_up_to(self._table.used)
-        texts = _covering_texts(prefixes)
-        for batch in batches_by_length([len(ids) for ids, _ in texts], self._model.batch_tokens()):
-            self._prefill([texts[index] for index in batch])
+    def add(self, prefixes: Sequence[Prefix]) -> Iterator[None]:
+        """No token is computed twice: in rounds, each prefix takes all it can from another row.
+
+        Of those that would go on alike from there, the longest is computed and the others wait.
+        """
+        waiting = sorted(
+            ((prefix.ids, slot) for prefix in prefixes for slot in prefix.slots),
+            key=lambda row: -len(row[0]),
+        )
+        while waiting:
+            held = sorted((ids, slot) for slot, ids in self._prefixes.items())
+            computed: dict[tuple[int, ...], Feed] = {}
+            started, later, copies = {}, [], []
+            for ids, slot in waiting:
+                shared, source = _longest_shared(ids, held)
+                if shared < len(ids):
+                    if ids[: shared + 1] in computed:
+                        later.append((ids, slot))
+                        continue
+                    computed[ids[: shared + 1]] = Feed(slot, shared, ids[shared:])
+                if shared:
+                    copies += self._table.fork(source, slot, shared)
+                self._table.grow(slot, len(ids))
+                started[slot] = ids
+            self._copy_pages(copies)
+            for feeds in in_steps(list(computed.values()), self._step_tokens):
+                self.step(feeds, Hooks.NONE)
+                yield
+            self._prefixes |= started
+            waiting = later
 
     def remove(self, slots: Sequence[int]) -> None:
-        moved, gaps = (
-            torch.tensor(pages, dtype=torch.long) for pages in self._table.release(slots)
-        )
-        self._copy_pages(self._pools, moved, gaps)
+        for slot in slots:
+            self._table.release(slot)
+            del self._prefixes[slot]
 
-    def can_step(self, slots: Sequence[int], positions: Sequence[int]) -> bool:
-        rows = zip(slots, positions, strict=True)
-        more = sum(self._table.shortfall(slot, position + 1) for slot, position in rows)
-        return self._table.used + more <= self._pages
+    def longest_feed(self, wanted: Sequence[int]) -> int:
+        single = wanted.count(1)
+        return max(1, (self._step_tokens - single) // max(1, len(wanted) - single))
 
-    def step(
-        self, slots: Sequence[int], tokens: Sequence[int], positions: Sequence[int], hooks: Hooks
-    ) -> Tensor:
-        held = [self._table.grow(slot, at + 1) for slot, at in zip(slots, positions, strict=True)]
-        rows, columns, pages = len(held), max(map(len, held)), self._table.used
-        replayer = None if hooks is Hooks.LIVE else self.replayer
+    def can_step(self, feeds: Sequence[Feed]) -> bool:
+        more = sum(self._table.shortfall(f.slot, f.start + len(f.tokens)) for f in feeds)
+        return more <= self._table.free
+
+    @torch.no_grad()
+    def step(self, feeds: Sequence[Feed], hooks: Hooks) -> Tensor:
+        """Rows that have no feed are left as they are."""
+        runs = [range(feed.start, feed.start + len(feed.tokens)) for feed in feeds]
+        held = [self._table.grow(f.slot, run.stop) for f, run in zip(feeds, runs, strict=True)]
+        self._clear_new_pages()
+        count, columns = sum(map(len, runs)), pages_for(max(run.stop for run in runs))
+        long = count >= LONG_RUN.get(self._model.device.type, 16) * len(runs)
+        replayable = hooks is not Hooks.LIVE and not long and count <= MOST_REPLAYED_TOKENS
+        replayer, size = self.replayer if replayable else None, count
         if replayer is not None:  # Few shapes mean few graphs.
-            rows, columns = padded_rows(rows), _round_up(max(columns, 8), 2)
-            pages = min(_round_up(max(pages, 256), 4), self._pages)
-        self._clear_up_to(pages)
-        fed = np.zeros((2, rows), np.int64)
-        fed[:, : len(held)] = tokens, positions
-        table, cells = np.zeros((rows, columns), np.int64), np.zeros(pages, np.int64)
-        for row, own in enumerate(held):
-            table[row, : len(own)] = own
-        cells[table.ravel()] = np.arange(table.size)
-        inputs = [torch.from_numpy(array) for array in (fed, table, cells)]
-        if replayer is None:
-            return self._forward(*inputs)
-        return replayer(self._forward, inputs, hooks)[: len(held)]
+            size, columns = padded_tokens(count), _round_up(max(columns, 128), 1)
 
-    def _forward(self, fed: Tensor, table: Tensor, cells: Tensor) -> Tensor:
-        model, heads = self._model, self._model.anatomy.config.num_attention_heads
-        steps = {
-            device: PagedStep(
-                self._pools, fed[1].to(device), table.to(device), cells.to(device), heads
-            )
-            for device in self._devices
-        }
+        fed, table = np.zeros((2, size), np.int64), np.zeros((size, columns), np.int64)
+        fed[:, :count] = list(chain(*(feed.tokens for feed in feeds))), list(chain(*runs))
+        first = 0
+        for run, pages in zip(runs, held, strict=True):
+            table[first : (first := first + len(run)), : len(pages)] = pages[:columns]
+        inputs = [torch.from_numpy(fed), torch.from_numpy(table)]
+        forward = partial(self._forward, partial(RunStep, runs=runs) if long else self._kernel)
+        return forward(*inputs) if replayer is None else replayer(forward, inputs, hooks)[:count]
+
+    def _forward(self, kernel: Callable[..., PagedStep], fed: Tensor, table: Tensor) -> Tensor:
+        """Each token goes in as a text of its own, and finds its row through `table`."""
+        model = self._model
+        steps = {on: kernel(self._pools, fed[1].to(on), table.to(on)) for on in self._devices}
         ids, positions = fed.to(model.device)[:, :, None]
         with model.anatomy.attending_with(paged_attention.NAME):
             return model.forward(ids, position_ids=positions, paged_steps=steps)[:, 0]
 
-    def _prefill(self, texts: Sequence[tuple[Sequence[int], list[int]]]) -> None:
-        """Compute each text with the model's own attention, and copy it to its rows' pages."""
-        ids, computed = self._model.padded([text for text, _ in texts]), DynamicCache()
-        # A system message and the template's opening are the same in every text.
-        alike = (ids == ids[:1]).all(0)[: min(len(text) for text, _ in texts) - 1]
-        shared = int(alike.cumprod(0).sum()) if len(texts) > 1 else 0
-        if shared:
-            self._model.forward(ids[:1, :shared], computed)
-            computed.batch_repeat_interleave(len(texts))
-        self._model.forward(ids[:, shared:], computed)
+    def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        self._clear_new_pages()
+        if copies:
+            pairs = {on: torch.tensor(copies, device=on).T for on in self._devices}
+            for pages in chain(*self._pools):
+                sources, targets = pairs[pages.device]
+                pages.index_copy_(0, targets, pages.index_select(0, sources))
 
-        columns = pages_for(ids.shape[1])
-        copies = [
-            (text * columns + column, page)
-            for text, (_, slots) in enumerate(texts)
-            for slot in slots
-            for column, page in enumerate(self._table.rows[slot])
-        ]
-
-        def as_pages(keys: Tensor, values: Tensor) -> Tensor:
-            both = functional.pad(torch.stack([keys, values]), (0, 0, 0, -ids.shape[1] % PAGE))
-            return both.unflatten(3, (columns, PAGE)).transpose(2, 3).flatten(1, 2)
-
-        layers = (as_pages(layer.keys, layer.values) for layer in computed.layers)
-        self._copy_pages(layers, *torch.tensor(copies).T)
-
-    def _copy_pages(self, sources: Iterable[Tensor], taken: Tensor, filled: Tensor) -> None:
-        on = {device: (taken.to(device), filled.to(device)) for device in self._devices}
-        for pool, source in zip(self._pools, sources, strict=True):
-            pool[:, on[pool.device][1]] = source[:, on[pool.device][0]]
-
-    def _clear_up_to(self, pages: int) -> None:
-        """Fresh memory may hold NaN, which no mask hides. Untouched pages cost a CPU nothing."""
-        if pages > self._cleared:
-            for pool in self._pools:
-                pool[:, self._cleared : pages] = 0
-            self._cleared = pages
+    def _clear_new_pages(self) -> None:
+        """Fresh memory may hold NaN, which no mask hides."""
+        if self._table.touched > self._cleared:
+            for pages in chain(*self._pools):
+                pages[self._cleared : self._table.touched] = 0
+            self._cleared = self._table.touched
 
 
-def padded_rows(rows: int) -> int:
-    """A small batch costs the reading of the weights whatever its size, so is padded coarsely."""
-    return _round_up(max(rows, 32), 4 if rows > 128 else 1)
+def pages_wanted(demand: Demand, headroom: int) -> int:
+    """The pages of a job's rows, with up to `headroom` for each to grow into."""
+    shared = demand.prefix // PAGE
+    each = min(pages_for(demand.now) + headroom, pages_for(demand.most))
+    return shared + demand.rows * (each - shared)
+
+
+def in_steps(feeds: Sequence[Feed], tokens: int) -> Iterator[list[Feed]]:
+    """`feeds` in order, cut into even steps of at most `tokens`."""
+    total = sum(len(feed.tokens) for feed in feeds)
+    size = -(-total // -(-total // tokens)) if total else 0
+    step: list[Feed] = []
+    room = size
+    for slot, start, rest in feeds:
+        while rest:
+            step.append(Feed(slot, start, rest[:room]))
+            start, rest, room = start + room, rest[room:], room - len(step[-1].tokens)
+            if not room:
+                yield step
+                step, room = [], size
+    if step:
+        yield step
+
+
+def padded_tokens(tokens: int) -> int:
+    """A small step costs the reading of the weights whatever its size, so is padded coarsely."""
+    return _round_up(max(tokens, 32), 4 if tokens > 128 else 1)
 
 
 def _round_up(size: int, steps_per_doubling: int) -> int:
@@ -139,11 +175,21 @@ def _round_up(size: int, steps_per_doubling: int) -> int:
     return -(-size // step) * step
 
 
-def _covering_texts(prefixes: Sequence[Prefix]) -> list[tuple[Sequence[int], list[int]]]:
-    """The fewest texts that start with every prefix, each with the slots that it serves."""
-    texts: list[tuple[Sequence[int], list[int]]] = []
-    for ids, slots in sorted(((list(ids), slots) for ids, slots in prefixes if ids), reverse=True):
-        if not texts or texts[-1][0][: len(ids)] != ids:
-            texts.append((ids, []))
-        texts[-1][1].extend(slots)
-    return texts
+def _pool(sample: Tensor, pages: int) -> Pool:
+    _, heads, _, width = sample.shape
+    # Sums of rows come out in the rows' dtype. float16 holds these as well, and rounds 8× finer.
+    dtype = torch.float16 if sample.dtype == torch.bfloat16 and not sample.is_cuda else sample.dtype
+    shapes = (pages, heads, width, PAGE), (pages, heads, PAGE, width)
+    return Pool(*(sample.new_empty(shape, dtype=dtype) for shape in shapes))
+
+
+def _longest_shared(
+    ids: tuple[int, ...], held: Sequence[tuple[tuple[int, ...], int]]
+) -> tuple[int, int]:
+    """How many first tokens `ids` has in common with one of the sorted `held`, and its slot."""
+    at, best = bisect_left(held, (ids,)), (0, 0)
+    for other, slot in held[max(0, at - 1) : at + 1]:
+        lengths = range(min(len(ids), len(other)))
+        shared = bisect_left(lengths, True, key=lambda n: ids[: n + 1] != other[: n + 1])
+        best = max(best, (shared, slot))
+    return best

@@ -9,17 +9,22 @@ import numpy as np
 from forelens.models.decoding.cache import Demand, Prefix
 from forelens.models.decoding.jobs import Branch, Job
 from forelens.models.edits import Edit
+from forelens.records import Ending
 
 
 class Task:
     """A job with its results so far, which outlast an eviction from the cache."""
 
-    def __init__(self, index: int, job: Job, context: int | None) -> None:
-        self.index, self.job = index, job
-        self.branches = [Branch() for _ in job.edits]
+    def __init__(
+        self, index: int, job: Job, context: int | None, stop_ids: Set[int], live: bool
+    ) -> None:
+        self.index, self.job, self.stop_ids, self._live = index, job, stop_ids, live
+        self.branches = [Branch(list(ids)) for ids in job.begun or [()] * len(job.edits)]
         self.budget = job.max_new_tokens
         if context is not None:
             self.budget = max(0, min(self.budget, context - len(job.prompt_ids)))
+        for branch in self.branches:
+            branch.ending = self.ending_of(branch)
 
     @cached_property
     def uniforms(self) -> np.ndarray:
@@ -38,70 +43,91 @@ class Task:
     def finished(self) -> bool:
         return all(branch.ending for branch in self.branches)
 
-    def demands(self) -> list[Demand]:
-        prompt = len(self.job.prompt_ids)
-        return [Demand(prompt + len(b.output_ids), prompt + self.budget) for b in self.branches]
+    def ending_of(self, branch: Branch) -> Ending | None:
+        """How the branch has ended, if it has nothing more to write or score."""
+        job, written = self.job, branch.output_ids
+        if job.score_from and job.score_from + len(branch.log_probs) < len(job.prompt_ids):
+            return None
+        if written and written[-1] in self.stop_ids:
+            return "stop"
+        return "length" if len(written) >= self.budget else None
 
-    def start(self, slots: Sequence[int], live: bool) -> tuple[Prefix, list["Row"]]:
+    def demand(self) -> Demand:
+        prompt, written = len(self.job.prompt_ids), max(len(b.output_ids) for b in self.branches)
+        return Demand(len(self.branches), self._prefilled(), prompt + written, prompt + self.budget)
+
+    def start(self, slots: Sequence[int]) -> tuple[Prefix, list["Row"]]:
         """Rows in step with each other, from the end of what they all have in common.
 
         After an eviction they retrace their tokens, those of finished branches too, since others
         may take their edits from them.
         """
-        known = list(self.job.prompt_ids)
-        if len(self.branches) == 1 and not live:
-            # The last token is retraced, as it may be the one that ended the branch.
-            known += self.branches[0].output_ids[:-1]
-        position = len(known) - 1
-        if self.first_step is not None:
-            position = min(position, self.first_step)
+        position = self._prefilled()
         rows = [
-            Row(self, branch, edit, slot, position)
+            Row(self, branch, edit, slot, position, [*self.job.prompt_ids, *branch.output_ids])
             for branch, edit, slot in zip(self.branches, self.job.edits, slots, strict=True)
         ]
         for row in rows:
             row.siblings = rows
-            row.branch.ending = None
-        return Prefix(known[:position], slots), rows
+        return Prefix(tuple(rows[0].ids[:position]), slots), rows
+
+    def _prefilled(self) -> int:
+        known = len(self.job.prompt_ids)
+        if len(self.branches) == 1 and not self._live:
+            known += len(self.branches[0].output_ids)
+        return known - 1 if self.first_step is None else min(known - 1, self.first_step)
 
 
 @dataclass(eq=False)
 class Row:
+    """One branch, while it is in the batch."""
+
     task: Task
     branch: Branch
     edit: Edit | None
     slot: int
     position: int
     """Of the token that it is fed next."""
+    ids: list[int]
+    """The prompt, and what has been written."""
     siblings: Sequence["Row"] = ()
 
     @property
-    def written(self) -> int:
-        """How many generated tokens lie up to `position`; negative within the prompt."""
-        return self.position + 1 - len(self.task.job.prompt_ids)
-
-    def token_at(self, position: int) -> int:
-        prompt = self.task.job.prompt_ids
-        inside = position < len(prompt)
-        return prompt[position] if inside else self.branch.output_ids[position - len(prompt)]
+    def ahead(self) -> int:
+        """How many known tokens it has yet to be fed. A last token is fed only to draw another."""
+        return len(self.ids) - self.position - (not self.writes)
 
     @property
-    def edited(self) -> bool:
-        return self.edit is not None and self.position in self.edit.positions
+    def writes(self) -> bool:
+        written = self.branch.output_ids
+        return len(written) < self.task.budget and not (
+            written and written[-1] in self.task.stop_ids
+        )
 
-    @property
-    def samples(self) -> bool:
-        return self.written == len(self.branch.output_ids) < self.task.budget
+    def edited_at(self, position: int) -> bool:
+        return self.edit is not None and position in self.edit.positions
 
-    @property
-    def scores(self) -> bool:
-        first = self.task.job.score_from
-        due = first is not None and self.position + 1 == first + len(self.branch.log_probs)
-        return due and self.written < 0
+    def to_score(self, fed: int) -> range:
+        """Of the next `fed` positions, those whose following token lacks its log probability."""
+        job = self.task.job
+        if job.score_from is None:
+            return range(0)
+        first = job.score_from - 1 + len(self.branch.log_probs)
+        return range(first, min(self.position + fed, len(job.prompt_ids) - 1))
 
-    def advance(self, stop_ids: Set[int]) -> None:
-        self.position += 1
-        if self.written > 0 and self.token_at(self.position) in stop_ids:
-            self.branch.ending = "stop"
-        elif self.written >= self.task.budget:
-            self.branch.ending = "length"
+    def advance(self, fed: Sequence[int], drawn: Sequence[int]) -> int:
+        """Take the tokens `drawn` after the last ones `fed`, up to the first wrong guess.
+
+        Gives how many guesses were right.
+        """
+        guesses = fed[len(fed) - len(drawn) + 1 :]
+        right = 0
+        for token in drawn:
+            self.ids.append(token)
+            self.branch.output_ids.append(token)
+            if right == len(guesses) or token != guesses[right] or not self.writes:
+                break
+            right += 1
+        self.position += len(fed) - len(guesses) + right
+        self.branch.ending = self.task.ending_of(self.branch)
+        return right

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 from urllib.parse import urlsplit
 
 import ray
@@ -39,12 +40,24 @@ def on_loopback() -> Iterator[None]:
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (
         patch.dict(os.environ, settings),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        _replaced("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # With the dashboard and usage reports both off, this server would still be started, only
         # to ask the clouds' metadata addresses where it is. No option leaves it out.
-        patch("ray._private.node.Node.start_api_server"),
+        _replaced("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+def _replaced(name: str, value: object = DEFAULT) -> Any:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise SettingsError(
+            f"Ray {ray.__version__} no longer has {name}, by which forelens keeps it from "
+            "contacting other machines. Install forelens's [ray] extra, which pins a version that "
+            "works, or call ray.init yourself first."
+        ) from error
+    return patch(name, value)
 
 
 def _connect(address: str) -> None:

@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from forelens.errors import ForelensError, RunError
-from forelens.progress import notify
+from forelens.progress import holding_notices, notify
 from forelens.runs.cluster.connecting import last_line
 from forelens.runs.cluster.placing import places
 from forelens.runs.continuing import would_mix
@@ -48,6 +48,7 @@ class RayPool(Generic[Worker]):
         self._loading = loading
         self._living: list[Any] = []
         self._identity: Mapping[str, str] | None = None
+        self._notices: set[str] = set()
 
     def map(
         self, work: Callable[[Worker, Shard], Iterable[Item]], shards: Iterable[Shard]
@@ -66,7 +67,7 @@ class RayPool(Generic[Worker]):
                 continue
             actor, number = asked.pop(answer)
             try:
-                items, finished = _fetch(answer)
+                items, finished = self._fetch(answer)
             except RayTaskError:
                 raise
             except RayError as death:
@@ -85,7 +86,7 @@ class RayPool(Generic[Worker]):
         """The actor that gave this answer to `load`, unless it has died."""
         actor = self._loading.pop(answer)
         try:
-            identity = _fetch(answer)
+            identity = self._fetch(answer)
         except RayTaskError as error:
             raise RunError(
                 f"A Ray worker could not start: {last_line(error)} Every node needs this version "
@@ -103,6 +104,20 @@ class RayPool(Generic[Worker]):
                 )
         self._living.append(actor)
         return [actor]
+
+    def _fetch(self, answer: Any) -> Any:
+        """A call's result. An error that a user can mend is raised as itself."""
+        try:
+            result, notices = ray.get(answer)
+        except RayTaskError as error:
+            if isinstance(error.cause, ForelensError):
+                raise error.cause from None
+            raise
+        for notice in notices:
+            if notice not in self._notices:  # Every worker tends to say the same.
+                self._notices.add(notice)
+                notify(notice)
+        return result
 
     def _give_up(self, actor: Any, death: Exception) -> None:
         ray.kill(actor)  # It may only be out of reach, and would keep its GPU.
@@ -135,30 +150,29 @@ class _Queue(Generic[Shard]):
 
 
 class _Actor:
-    def load(self, make: Callable[[], Any], identify: Callable[[Any], Any]) -> Any:
-        self._worker = make()
-        return identify(self._worker)
+    """Each answer is a result, with the notices that were given on the way to it."""
 
-    def begin(self, work: Callable[[Any, Any], Iterable[Any]], shard: Any) -> tuple[list, bool]:
-        self._items = iter(work(self._worker, shard))
+    def load(
+        self, make: Callable[[], Any], identify: Callable[[Any], Any]
+    ) -> tuple[Any, list[str]]:
+        with holding_notices() as notices:
+            self._worker = make()
+            return identify(self._worker), notices
+
+    def begin(self, work: Callable[[Any, Any], Iterable[Any]], shard: Any) -> tuple[Any, list[str]]:
+        def items() -> Iterator[Any]:
+            yield from work(self._worker, shard)
+
+        self._items = items()
         # A sole item must arrive with the news that its shard is done, or it might be done twice.
         return self.proceed(at_least=2)
 
-    def proceed(self, at_least: int = 1) -> tuple[list, bool]:
+    def proceed(self, at_least: int = 1) -> tuple[Any, list[str]]:
         """The next items, and whether they are the shard's last."""
         items, started = [], time.monotonic()
-        for item in self._items:
-            items.append(item)
-            if len(items) >= at_least and time.monotonic() - started >= BATCH_SECONDS:
-                return items, False
-        return items, True
-
-
-def _fetch(answer: Any) -> Any:
-    """A call's result. An error that a user can mend is raised as itself."""
-    try:
-        return ray.get(answer)
-    except RayTaskError as error:
-        if isinstance(error.cause, ForelensError):
-            raise error.cause from None
-        raise
+        with holding_notices() as notices:
+            for item in self._items:
+                items.append(item)
+                if len(items) >= at_least and time.monotonic() - started >= BATCH_SECONDS:
+                    return (items, False), notices
+        return (items, True), notices

@@ -29,7 +29,11 @@ def check_ids(reply: Reply, chat: Chat, notes: Notes) -> None:
         notes.count("Traces whose ids came with no text to check them against", reply.place)
     for skipping in (False, True):
         if unmatched:
-            spelled = _comparable(chat.tokenizer.decode(ids, skip_special_tokens=skipping))
+            spelled = _comparable(
+                chat.tokenizer.decode(
+                    ids, skip_special_tokens=skipping, clean_up_tokenization_spaces=False
+                )
+            )
             unmatched = [text for text in unmatched if text not in spelled]
     if unmatched:
         raise _foreign(reply, "the ids don't spell the text that came with them")
