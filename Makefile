@@ -17,6 +17,7 @@ lint: $(VENV)/.developing
 	$(VENV)/bin/lint-imports
 
 benchmark: $(VENV)/.installed $(VENV)-peer/.installed
+	$(PIP) --editable ".[benchmark]"
 	$(VENV)/bin/python -m benchmarks --peer-python $(VENV)-peer/bin/python $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt

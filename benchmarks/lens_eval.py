@@ -15,6 +15,7 @@ import forelens as fl
 from forelens.lenses.interface import LogitLens
 from forelens.lenses.reading import token_ranks
 from forelens.lenses.resolving import resolve_lenses
+from forelens.models.decoding import all_states
 
 CUTS = (1, 10, 100)
 
@@ -35,7 +36,7 @@ def main(file, *sources):
                 continue
             # A trailing space would be a token of its own, after which a model expects a digit.
             prompts.append(model.chat.encode_document(item["prompt"].rstrip()))
-    states = model.states(prompts, [[len(ids) - 1] for ids in prompts], lenses[0].layers)
+    states = all_states(model, prompts, [[len(ids) - 1] for ids in prompts], lenses[0].layers)
 
     print(f"{len(words)} middle entities; {skipped} of several tokens were skipped.\n")
     print(f"| Lens | {' | '.join(f'Top {cut}' for cut in CUTS)} | Another prompt's, top 10 |")

@@ -45,7 +45,8 @@ class Row:
             f"{peer.seconds:.1f} s" if peer else "",
             f"{peer.seconds / ours.seconds:.2f}×" if peer else "",
             f"{self.limit_seconds / ours.seconds:.0%}" if self.limit_seconds else "",
-            f"{ours.peak_bytes / 1e9:.2f}" + (f" ({peer.peak_bytes / 1e9:.2f})" if peer else ""),
+            f"{ours.peak_bytes / 1e9:.2f}"
+            + (f" ({peer.peak_bytes / 1e9:.2f})" if peer and peer.peak_bytes else ""),
             self.check,
         )
         return f"| {' | '.join(cells)} |"

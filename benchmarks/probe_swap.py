@@ -19,16 +19,16 @@ import pandas as pd
 from forelens.errors import SettingsError
 from forelens.experiments.arms import Arms, arms_of
 from forelens.experiments.lexicon import Lexicon
-from forelens.experiments.one_pass import edited_pass
 from forelens.experiments.trials import Trial, with_controls
 from forelens.lenses.interface import Lens, LogitLens
 from forelens.models.chat import Chat
+from forelens.models.decoding import Job, decode_all
 from forelens.models.model import Model
 from forelens.pipeline.steerer import Steerer
 from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, effect_of
 from forelens.scoring.experiments.trials import SWAP
 from forelens.scoring.words import Words
-from forelens.study import DEFAULT_MODEL
+from forelens.study import DEFAULT_MODEL, Sampling
 
 
 class Probe(NamedTuple):
@@ -77,17 +77,21 @@ def outcomes(
     # A swap moves by the state's own coordinates, so it needs no norms.
     arms = Arms(model, lenses, dict.fromkeys(band, 1.0), [probe.trial for probe in tried])
     for trial, answer, swap_answer in tried:
-        last = edited_pass(model, trial.ids, arms.edits(trial))[:, -1]
-        logits = model.head.next_token_logits(last).cpu()
-        written = words.of_token[logits.argmax(-1)]
-        implied = logits.log_softmax(-1)[:, swap_answer]
+        ids, edits = list(trial.ids), arms.edits(trial)
+        jobs = [
+            Job(ids, 1, edits=edits),
+            Job([*ids, swap_answer], edits=edits, score_from=len(ids)),
+        ]
+        greedy, scored = decode_all(model, jobs, Sampling(0))
+        written = words.of_token[[branch.output_ids[0] for branch in greedy]]
+        implied = [branch.log_probs[0] for branch in scored]
         for row, arm in enumerate(arms_of(SWAP)):
             yield arm._asdict() | {
                 "question_id": trial.question_id,
                 "known": written[0] == words.of_token[answer],
                 "follows": written[row] == words.of_token[swap_answer],
                 "stays": written[row] == words.of_token[answer],
-                "shift": (implied[row] - implied[0]).item(),
+                "shift": implied[row] - implied[0],
             }
 
 

@@ -8,7 +8,7 @@ import torch
 from benchmarks.measuring import Row, operations_per_second, require, timed
 from forelens.lenses.interface import LogitLens
 from forelens.lenses.reading import read_traces, top_tokens
-from forelens.models.decoding import Job, decode_all
+from forelens.models.decoding import Job, all_states, decode_all
 from forelens.models.kernels import has_bfloat16
 from forelens.records import Trace
 from forelens.study import TOP_K, Sampling
@@ -23,7 +23,7 @@ def positions(subject):
     places = [np.linspace(16, len(t.ids) - 1, POSITIONS).astype(int).tolist() for t in traces]
     whole = timed(lambda: read_traces(model, lenses, traces, places))
 
-    states = _states(model, traces, places, lenses[0].layers)
+    states = all_states(model, [trace.ids for trace in traces], places, lenses[0].layers)
     ours = timed(lambda: top_tokens(model, lenses, states)[1])
     plain = timed(lambda: _plain(model, lenses, states, model.dtype))
     exact = _plain(model, lenses, states, torch.float32) if subject.on_gpu else plain.result
@@ -52,12 +52,6 @@ def _traces(subject, rows, tokens):
         Trace(str(at), 0, "", tuple(prompts[at]), tuple(branch.output_ids), 0, 0, None, "length")
         for at, (branch,) in enumerate(written)
     ]
-
-
-def _states(model, traces, places, layers):
-    """A trace at a time, as one pass over all of them would outgrow a small GPU."""
-    each = [model.states([t.ids], [at], layers) for t, at in zip(traces, places, strict=True)]
-    return {layer: torch.cat([states[layer] for states in each]) for layer in layers}
 
 
 @torch.no_grad()

@@ -1,12 +1,14 @@
 """What can be timed, by name."""
 
-from benchmarks import edits, fitting, reading, studies, thinking
+from benchmarks import edits, fitting, llama_cpp, reading, studies, thinking
 from benchmarks.subjects import Subject
 
 STAGES = {
     "think": thinking.fixed_lengths,
     "think-tail": thinking.long_tail,
     "think-one": thinking.one_question,
+    "llama-cpp": llama_cpp.smollm2,
+    "smollm3": llama_cpp.smollm3,
     "read": reading.positions,
     "fit": fitting.one_prompt,
     "edits": edits.fixed_vectors,

@@ -57,7 +57,7 @@ class Subject:
         with torch.device("cuda" if self.on_gpu else "cpu"):
             dtype = torch.bfloat16 if self.on_gpu else torch.float32
             network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        return fl.load_model(network, _word_tokenizer(config.vocab_size))
+        return fl.load_model(network, word_tokenizer(config.vocab_size))
 
     @cached_property
     def lens(self):
@@ -99,7 +99,7 @@ class Subject:
             return Timed(**torch.load(folder / "outputs.pt"))
 
 
-def _word_tokenizer(size):
+def word_tokenizer(size):
     """The bank's words, and made-up ones to fill the vocabulary."""
     splitter = pre_tokenizers.Whitespace()
     text = " ".join(question.text for question in fl.load_questions().questions)
