@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from forelens.models.head import Head, largest, require_finite
+from forelens.models.head import Head, largest, ranked, require_finite
 from forelens.study import Sampling
 
 # These nearly always hold the top-p mass, and spare a sort of the whole vocabulary.
@@ -46,7 +46,7 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
 def _candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Probabilities and ids, from the likeliest down wherever top-k or top-p applies."""
     if sampling.top_k:
-        best, ids = largest(logits, sampling.top_k)
+        best, ids = ranked(*largest(logits, sampling.top_k), sampling.top_k)
         return (best / sampling.temperature).softmax(-1), ids
     if sampling.top_p < 1:
         shift = logits.amax(-1, keepdim=True) / -sampling.temperature
@@ -56,7 +56,7 @@ def _candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
 
         total = unnormalised(logits).sum(-1, keepdim=True)
         for size in NUCLEUS_GUESSES:
-            best, ids = largest(logits, size)
+            best, ids = ranked(*largest(logits, size), size)
             weights = unnormalised(best) / total
             if (weights.sum(-1) > sampling.top_p).all():
                 return weights, ids
