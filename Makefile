@@ -8,7 +8,7 @@ run: $(VENV)/.installed
 	$(VENV)/bin/forelens run --limit 48
 
 test: $(VENV)/.developing
-	$(VENV)/bin/pytest
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses auto --dist loadfile
 
 lint: $(VENV)/.developing
 	$(VENV)/bin/ruff check

@@ -3,10 +3,11 @@
 import torch
 
 from benchmarks.measuring import Row, require, timed
-from forelens.models.anatomy import Anatomy
-from forelens.models.decoding import Job, decode_all
-from forelens.models.edits import Edit
-from forelens.study import Sampling
+from forelens.decoding.engine import decode_all
+from forelens.decoding.jobs import Job
+from forelens.model.anatomy import Anatomy
+from forelens.model.edits import Edit
+from forelens.settings import Sampling
 
 SAMPLING = Sampling(0.6, 0.95, 20)
 BRANCHES, EDITED, SCORED, WRITTEN = 5, 4, 24, 48

@@ -7,9 +7,9 @@ import torch._functorch.config
 
 import forelens as fl
 from benchmarks.measuring import Row, operations_per_second, relative_error, require, timed
-from forelens.lenses.fitting.jacobian import JacobianEstimator
-from forelens.models.anatomy import Anatomy
-from forelens.models.memory import shrinking
+from forelens.lenses.jacobian import JacobianEstimator
+from forelens.model.anatomy import Anatomy
+from forelens.model.device import retry_smaller
 
 TOKENS, SKIPPED = 128, 16
 
@@ -77,7 +77,7 @@ def _autograd(model, ids, compiled):
             rows.append(torch.stack([g[:, SKIPPED:-1].float().mean(1) for g in gradients]).cpu())
         return copies, torch.cat(rows, 1)
 
-    copies = shrinking(with_copies, 64)[0] if model.device.type == "cuda" else 8
+    copies = retry_smaller(with_copies, 64)[0] if model.device.type == "cuda" else 8
     return timed(lambda: with_copies(copies)[1])
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from scipy.stats import binomtest
 
 import forelens as fl
-from forelens.lenses.interface import LogitLens
-from forelens.lenses.reading import token_ranks
-from forelens.lenses.resolving import resolve_lenses
-from forelens.models.decoding import all_states
+from forelens.lenses.catalog import resolve_lenses
+from forelens.lenses.lens import LogitLens
+from forelens.lenses.reading import all_states, word_ranks
 
 CUTS = (1, 10, 100)
 
@@ -43,7 +42,7 @@ def main(file, *sources):
     print("|---" * (len(CUTS) + 2) + "|")
     others = np.array([[theirs != ours for theirs in words] for ours in words])
     for lens in lenses:
-        best = np.min([token_ranks(model, lens, states[at], at, words) for at in lens.layers], 0)
+        best = word_ranks(model, [lens], states, words).reshape(-1, len(words), len(words)).min(0)
         shares = " | ".join(_share(best.diagonal() <= cut) for cut in CUTS)
         print(f"| {lens.name} | {shares} | {(best[others] <= 10).mean():.1%} |")
 

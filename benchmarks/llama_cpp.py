@@ -16,9 +16,11 @@ import transformers
 
 import forelens as fl
 from benchmarks.measuring import Row, Timed, timed
-from forelens.models.decoding import Job, decode, speculation
-from forelens.questions import take_evenly
-from forelens.study import DEFAULT_MODEL
+from forelens.decoding import sampling
+from forelens.decoding.engine import decode
+from forelens.decoding.jobs import Job
+from forelens.questions.question_set import take_evenly
+from forelens.settings import DEFAULT_MODEL
 
 PROGRAM = "llama-batched-bench"
 
@@ -48,7 +50,7 @@ def _compared(name, dtype, sizes):
             ours = min((_ours(model, jobs) for _ in range(2)), key=lambda each: each.seconds)
             check = f"{1000 * ours.seconds / tokens:.0f} ms a token"
             if rows == 1:
-                with mock.patch.object(speculation, "MOST_GUESSES", 0):
+                with mock.patch.object(sampling, "MOST_GUESSES", 0):
                     check += f"; {1000 * _ours(model, jobs).seconds / tokens:.0f} with no guesses"
             prompt = sum(len(job.prompt_ids) for job in jobs) // rows
             peer = Timed(_theirs(checkpoint, rows, prompt, tokens), 0) if installed else None

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from forelens.models.kernels import linear, packed
+from forelens.model.device import linear, packed
 
 HEADER = (
     "| Stage | forelens | Peer | Its time | Ratio | Share of the limit | Peak GB | Check |\n"

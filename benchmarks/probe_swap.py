@@ -16,19 +16,18 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from forelens.decoding.engine import decode_all
+from forelens.decoding.jobs import Job
 from forelens.errors import SettingsError
-from forelens.experiments.arms import Arms, arms_of
-from forelens.experiments.lexicon import Lexicon
-from forelens.experiments.trials import Trial, with_controls
-from forelens.lenses.interface import Lens, LogitLens
-from forelens.models.chat import Chat
-from forelens.models.decoding import Job, decode_all
-from forelens.models.model import Model
+from forelens.experiments.base import SWAP
+from forelens.experiments.effects import JACOBIAN, LOGIT, effect_of
+from forelens.experiments.steering import Arms, Trial, WordFrequencies, arms_of, with_controls
+from forelens.lenses.lens import Lens, LogitLens
+from forelens.model.chat import Chat
+from forelens.model.model import Model
 from forelens.pipeline.steerer import Steerer
-from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, effect_of
-from forelens.scoring.experiments.trials import SWAP
 from forelens.scoring.words import Words
-from forelens.study import DEFAULT_MODEL, Sampling
+from forelens.settings import DEFAULT_MODEL, Sampling
 
 
 class Probe(NamedTuple):
@@ -49,7 +48,7 @@ def probes(
     skipped = Counter({"an entity of several tokens": len(items) - len(entities)})
     items = [item for item in items if item["name"] in entities]
     # The unrelated word is an entity from another category.
-    lexicon = Lexicon(words, [[token] for pair in entities.values() for token in pair])
+    frequencies = WordFrequencies(words, [[token] for pair in entities.values() for token in pair])
     found = []
     for item in items:
         # A final space belongs to the answer's token, unless the tokenizer keeps it apart.
@@ -62,7 +61,7 @@ def probes(
         middle, other = entities[item["name"]]
         trial = Trial(SWAP, item["name"], 0, right[:end], range(1, end), other, middle=middle)
         alike = [t for i in items if i["category"] == item["category"] for t in entities[i["name"]]]
-        trial = with_controls(trial, [*right, *implied, *alike], lexicon, seed=0)
+        trial = with_controls(trial, [*right, *implied, *alike], frequencies, seed=0)
         if trial.skipped:
             skipped[trial.skipped] += 1
         else:

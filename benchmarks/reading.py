@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import Row, operations_per_second, require, timed
-from forelens.lenses.interface import LogitLens
-from forelens.lenses.reading import read_traces, top_tokens
-from forelens.models.decoding import Job, all_states, decode_all
-from forelens.models.kernels import has_bfloat16
+from forelens.decoding.engine import decode_all
+from forelens.decoding.jobs import Job
+from forelens.lenses.lens import LogitLens
+from forelens.lenses.reading import all_states, read_traces, top_tokens
+from forelens.model.device import has_bfloat16
 from forelens.records import Trace
-from forelens.study import TOP_K, Sampling
+from forelens.settings import TOP_K, Sampling
 
 POSITIONS = 16
 

@@ -9,11 +9,12 @@ from unittest import mock
 import forelens as fl
 from benchmarks.measuring import Row, timed
 from benchmarks.subjects import Subject
-from forelens.lenses.interface import LogitLens
+from forelens.decoding.engine import decode_all
+from forelens.decoding.jobs import Job
+from forelens.lenses.lens import LogitLens
 from forelens.lenses.reading import read_traces
-from forelens.models.decoding import Job, decode_all
-from forelens.pipeline import running
-from forelens.study import Sampling
+from forelens.pipeline import study as pipeline
+from forelens.settings import Sampling
 
 STAGES = {"_store_traces": "think", "_store_readings": "read", "score_and_report": "report"}
 
@@ -61,8 +62,8 @@ def _study(subject, **settings):
 
     with tempfile.TemporaryDirectory() as out, ExitStack() as patches:
         for function, name in STAGES.items():
-            wrapped = timing(name, getattr(running, function))
-            patches.enter_context(mock.patch.object(running, function, wrapped))
+            wrapped = timing(name, getattr(pipeline, function))
+            patches.enter_context(mock.patch.object(pipeline, function, wrapped))
         whole = timed(lambda: fl.run(study, out, model=model))
     whole.peak_bytes = max(each.peak_bytes for each in (whole, *stages.values()))
     return whole, stages

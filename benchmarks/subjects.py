@@ -13,10 +13,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import forelens as fl
 from benchmarks.measuring import Timed
-from forelens.lenses.interface import JacobianLens
-from forelens.lenses.resolving import resolve_lenses
-from forelens.questions import take_evenly
-from forelens.study import DEFAULT_MODEL
+from forelens.lenses.catalog import resolve_lenses
+from forelens.lenses.jacobian import JacobianLens
+from forelens.questions.question_set import take_evenly
+from forelens.settings import DEFAULT_MODEL
 
 
 def _qwen3(width, mlp, blocks, heads, **rest):

@@ -5,9 +5,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.measuring import Row, bytes_per_second, operations_per_second, require, timed
-from forelens.models.decoding import Job, decode_all
-from forelens.models.memory import shrinking
-from forelens.study import Sampling
+from forelens.decoding.engine import decode_all
+from forelens.decoding.jobs import Job
+from forelens.model.device import retry_smaller
+from forelens.settings import Sampling
 
 SAMPLING = Sampling(0.6, 0.95, 20)
 
@@ -79,7 +80,7 @@ def _generate(subject, lengths, cache):
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         size = len(prompts)
         if subject.on_gpu:  # Find the batch that fits, and let a static cache compile.
-            size = shrinking(in_batches, size)
+            size = retry_smaller(in_batches, size)
         return timed(lambda: in_batches(size))
 
 

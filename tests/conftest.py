@@ -42,3 +42,9 @@ def smollm2():
     from forelens import load_model
 
     return load_model(dtype="float32")
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing takes most of a small run's time, and has tests of its own."""
+    monkeypatch.setattr("forelens.report.plots._export", lambda *_: "")

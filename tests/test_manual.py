@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import forelens as fl
-from forelens.lenses import released
-from forelens.lenses.fitting.corpus import WIKITEXT
-from forelens.models import chat
-from forelens.report.charts import export
-from forelens.study import DEFAULT_MODEL
+from forelens.lenses import catalog
+from forelens.lenses.corpus import WIKITEXT
+from forelens.model import chat
+from forelens.report import plots
+from forelens.settings import DEFAULT_MODEL
 from tests.support.command import forelens
 from tests.support.hub import serving
 from tests.support.tiny_models import save_tiny_model, tiny_tokenizer
@@ -42,12 +42,12 @@ def stand_ins(tmp_path_factory):
             save_tiny_model(hub.path(name), "llama", tokenizer)
         pq.write_table(pa.table({"text": TEXTS}), hub.path(WIKITEXT.removeprefix("hf://")))
         lens = fl.fit_jacobian(prompts=2, out=folder / "shipped.safetensors")
-        patch.setitem(released.SHIPPED, DEFAULT_MODEL, folder / "shipped.safetensors")
-        repository = released.REPOSITORY.removeprefix("hf://")
-        fl.save_lens(lens, hub.path(f"{repository}/{released.RELEASED['Qwen/Qwen3-8B']}"))
+        patch.setitem(catalog.SHIPPED, DEFAULT_MODEL, folder / "shipped.safetensors")
+        repository = catalog.REPOSITORY.removeprefix("hf://")
+        fl.save_lens(lens, hub.path(f"{repository}/{catalog.RELEASED['Qwen/Qwen3-8B']}"))
         patch.setitem(chat.TOKEN_BUDGETS, "prompted", 80)
         # Drawing takes most of a small run's time, and has tests of its own.
-        patch.setattr(export, "_export", lambda *_: "")
+        patch.setattr(plots, "_export", lambda *_: "")
         yield
 
 

@@ -38,8 +38,8 @@ COLUMNS = """--sheet --question-column --answer-column --id-column --kind-column
     --context-column"""
 FIT = f"--out --model --corpus --prompts --revision --dtype {PLACE}"
 FLAGS = {
-    "run": f"""--model --lens --out --limit --samples --positions --traces --preset --config --donors
-        --revision --dtype {SAMPLING} {SCORING} {COLUMNS} {PLACE}""",
+    "run": f"""--model --lens --out --limit --samples --positions --traces --preset --config
+        --donors --revision --dtype {SAMPLING} {SCORING} {COLUMNS} {PLACE}""",
     "steer": f"--limit --only --model --lens {PLACE}",
     "thinking": f"--limit --removals --model --lens {PLACE}",
     "report": f"--out {SCORING}",

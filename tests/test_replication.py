@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import forelens as fl
-from forelens.runs.folder import RunFolder
+from forelens.store.folder import RunFolder
 from tests.support.command import forelens
 from tests.support.hub import COMMIT, serving
 from tests.support.tiny_models import family_tokenizer, tiny_network

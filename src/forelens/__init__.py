@@ -1,65 +1,50 @@
-"""Test whether a reasoning model holds words before it writes them.
-
-Names are imported on first use, so that opening a finished run loads no torch.
-"""
+"""Test whether a reasoning model holds words before it writes them."""
 
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from forelens import api
+from forelens.api import *  # noqa: F403
+from forelens.errors import ForelensError
+from forelens.records import Question, Trace, Verdict
+from forelens.settings import Study
 
 if TYPE_CHECKING:
-    from forelens.errors import ForelensError
-    from forelens.lenses.interface import Lens
-    from forelens.lenses.loading import load_lens
-    from forelens.lenses.saving import save_lens
-    from forelens.models.loading import load_model
-    from forelens.pipeline.fitting import fit_jacobian, fit_tuned
-    from forelens.pipeline.peeking import peek
-    from forelens.pipeline.reporting import compare, rescore
-    from forelens.pipeline.running import run
-    from forelens.pipeline.stages import generate, read
+    from forelens.lenses.files import load_lens, save_lens
+    from forelens.lenses.lens import FittedLens, Lens
+    from forelens.model.loading import load_model
+    from forelens.model.model import Model
     from forelens.pipeline.steerer import Steerer
-    from forelens.pipeline.steering import steer
-    from forelens.pipeline.thinking import thinking
     from forelens.questions import load_questions
-    from forelens.records import Question, Trace
-    from forelens.report import Results
-    from forelens.study import Study
+    from forelens.report.results import Comparison, Peek, Results
 
 # Huge pages halve the time that a large model takes to load on a CPU, and quicken each step. torch
 # has no call for them, and reads this at its first allocation.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-_PUBLIC = {
-    "errors": ["ForelensError"],
-    "lenses.interface": ["Lens"],
-    "lenses.loading": ["load_lens"],
-    "lenses.saving": ["save_lens"],
-    "models.loading": ["load_model"],
+# These are imported on first use, as most of them load torch.
+_MODULES = {
+    "lenses.files": ["load_lens", "save_lens"],
+    "lenses.lens": ["FittedLens", "Lens"],
+    "model.loading": ["load_model"],
+    "model.model": ["Model"],
     "pipeline.steerer": ["Steerer"],
-    "pipeline.fitting": ["fit_jacobian", "fit_tuned"],
-    "pipeline.peeking": ["peek"],
-    "pipeline.reporting": ["compare", "rescore"],
-    "pipeline.running": ["run"],
-    "pipeline.stages": ["generate", "read"],
-    "pipeline.steering": ["steer"],
-    "pipeline.thinking": ["thinking"],
     "questions": ["load_questions"],
-    "records": ["Question", "Trace"],
-    "report": ["Results"],
-    "study": ["Study"],
+    "report.results": ["Comparison", "Peek", "Results"],
 }
-_MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
-__all__ = sorted(_MODULE_OF)
-__version__ = "0.1.0"
+__all__ = ["ForelensError", "Question", "Study", "Trace", "Verdict"]
+__all__ += [*api.__all__, *_MODULE_OF]
+__version__ = "0.2.0"
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'forelens' has no attribute {name!r}")
     return getattr(import_module(f"forelens.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(__all__)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import log_ndtr
 
-from forelens.progress import duration
+from forelens.console import duration
 from forelens.records import Written
 
 RATE_SECONDS = 20
@@ -23,6 +23,8 @@ LEAST_SPREAD = 0.3
 
 
 class ThinkingForecast:
+    """Follows a batch of thoughts as they grow, to say how long they will take."""
+
     def __init__(self, thoughts: int, budget: int, begun: Mapping[str, tuple[int, ...]]) -> None:
         """`begun` has the thoughts that an earlier command left unfinished."""
         self._unended, self._budget = thoughts, budget

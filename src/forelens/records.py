@@ -1,7 +1,19 @@
-"""The values that pass from one stage to the next."""
+"""The plain values that pass from one stage to the next, and the names stored with them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
+
+import pyarrow as pa
+
+SELECT, REPORT = "select", "report"
+"""The halves of a study: layers are chosen on the first, and results come from the second."""
+
+ALL_KINDS = "all"
+"""In a table by kind, the rows for every kind together."""
+
+LOGIT, OUTPUT = "logit", "output"
+"""The lens that every run has, and the baseline that is the model's own next-token ranking."""
 
 Ending = Literal["stop", "length"]
 TraceKey = tuple[str, int]
@@ -51,15 +63,17 @@ class Trace:
 
     @property
     def key(self) -> TraceKey:
+        """Its question's id and its sample number."""
         return self.question_id, self.sample
 
     @property
     def ids(self) -> tuple[int, ...]:
+        """The prompt, and then what the model wrote."""
         return self.prompt_ids + self.output_ids
 
     @property
     def cut_off(self) -> bool:
-        """The budget ended the thought."""
+        """Whether the token budget ended the thought."""
         return self.ending == "length" and self.answer_start is None
 
 
@@ -75,7 +89,7 @@ class Verdict:
     """One answer of the study, as a word for programs and a sentence for people."""
 
     topic: str
-    """foresight, timing, special lens, kinds, agreement, remove, plant, swap or thinking."""
+    """Which question it answers, such as foresight, timing, special lens or remove."""
     answer: str
     sentence: str
     lens: str | None = None
@@ -87,3 +101,33 @@ class Verdict:
 
     def __str__(self) -> str:
         return self.sentence
+
+
+@dataclass(frozen=True, repr=False)
+class Vocabulary:
+    """Each token's bytes, stored so that a run can be scored and shown without its tokenizer."""
+
+    pieces: tuple[bytes, ...]
+    """By id, as written mid-text: a token that starts a word keeps its leading space."""
+    special: frozenset[int]
+    """Control tokens, such as a stop token or a thinking marker."""
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def label(self, token: int) -> str:
+        """One token as text. Bytes that are only part of a character show as `\\xe4`."""
+        return self.pieces[token].decode(errors="backslashreplace")
+
+    def text(self, ids: Iterable[int], *, keep_special: bool = True) -> str:
+        kept = (token for token in ids if keep_special or token not in self.special)
+        return b"".join(self.pieces[token] for token in kept).decode(errors="backslashreplace")
+
+    def to_table(self) -> pa.Table:
+        special = [token in self.special for token in range(len(self))]
+        return pa.table({"piece": pa.array(self.pieces, pa.binary()), "special": special})
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> Self:
+        special = table["special"].to_numpy().nonzero()[0].tolist()
+        return cls(tuple(table["piece"].to_pylist()), frozenset(special))

@@ -10,10 +10,10 @@ import pytest
 import transformers
 
 import forelens as fl
-from forelens.pipeline import lab
-from forelens.runs.folder import RunFolder
-from forelens.runs.pools import LocalPool
-from forelens.scoring import scorer
+from forelens.pipeline import experiment as experiment_module
+from forelens.scoring import score
+from forelens.store.folder import RunFolder
+from forelens.workers.pool import LocalPool
 from tests.support.command import forelens
 from tests.support.faults import in_small_steps
 from tests.support.instruments import SHORT, fit_and_run
@@ -42,7 +42,7 @@ def shards(monkeypatch):
                 yield result
 
     monkeypatch.setattr(LocalPool, "map", counted_map)
-    monkeypatch.setattr(lab, "MOST_ROWS", {"cpu": 4})
+    monkeypatch.setattr(experiment_module, "MOST_ROWS", {"cpu": 4})
     with in_small_steps():
         yield done
 
@@ -110,9 +110,9 @@ def test_a_grown_run_keeps_its_band_until_the_trials_are_moved_away(run, instrum
     settings, trials = before.manifest.experiments["steering"], stored(run, "steering")
     assert settings["band"] == [1]
 
-    choose = scorer.choose_layers
+    choose = score.choose_layers
     moved = {"jacobian": {"published": 2, "foresight": 2}}
-    monkeypatch.setattr(scorer, "choose_layers", lambda *given: choose(*given) | moved)
+    monkeypatch.setattr(score, "choose_layers", lambda *given: choose(*given) | moved)
     fit_and_run(instruments, "planner", run, "--limit", 10, *SHORT)
     assert not unfinished(fl.Results.load(run))
     after = succeed(STEER, run)

@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 
 import forelens as fl
-from forelens.runs.folder import RunFolder
 from forelens.scoring.words import Words
+from forelens.store.folder import RunFolder
 from tests.support.command import forelens
 from tests.support.instruments import fit_and_run
 
 NO_CHART_FILES = (
-    "forelens.report.pages.run_page.export_figures",
+    "forelens.report.page.export_figures",
     lambda each, _: dict.fromkeys(each, ()),
 )
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import forelens as fl
-from forelens.lenses import loading
-from forelens.runs import manifest
+from forelens.lenses import files as files_module
+from forelens.store import manifest
 
 SAMPLES = Path(__file__).parent
 FIRST = SAMPLES / "version-1"
 
 
 def test_the_current_version_has_a_sample():
-    for version in (manifest.FORMAT_VERSION, loading.FORMAT_VERSION):
+    for version in (manifest.FORMAT_VERSION, files_module.FORMAT_VERSION):
         assert (SAMPLES / f"version-{version}").is_dir()
 
 

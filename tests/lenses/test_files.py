@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 import forelens as fl
 from forelens.errors import LensError
-from forelens.lenses import loading
-from forelens.lenses.interface import JacobianLens, TunedLens
+from forelens.lenses import files as files_module
+from forelens.lenses.jacobian import JacobianLens
+from forelens.lenses.tuned import TunedLens
 from tests.support.hub import COMMIT, serving
 from tests.support.tiny_models import tiny_model
 
@@ -105,7 +106,7 @@ def test_a_saved_lens_comes_back_and_a_newer_one_is_refused(kind, file, tmp_path
     assert provenance.items() <= loaded.provenance.items()
     for layer in lens.layers:
         assert_close(loaded.transport(STATE, layer), lens.transport(STATE, layer))
-    monkeypatch.setattr(loading, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(files_module, "FORMAT_VERSION", 0)
     with pytest.raises(LensError, match=r"format version 1.*Upgrade forelens"):
         fl.load_lens(tmp_path / file)
 
@@ -117,7 +118,7 @@ def test_a_pt_file_has_the_released_keys_and_precision(tmp_path):
 
 
 def test_a_lens_that_overflows_half_precision_is_not_saved(tmp_path):
-    with pytest.raises(LensError, match=r"Layer 0 .* not finite"):
+    with pytest.raises(LensError, match=r"matrix\.0 is not finite"):
         fl.save_lens(JacobianLens({0: 70_000 * SHIFT}), tmp_path / "lens.safetensors")
     assert not list(tmp_path.iterdir())
 
@@ -177,7 +178,7 @@ def test_absent_foreign_and_oversized_files_are_refused(tmp_path, monkeypatch):
     safetensors.torch.save_file({"weight": SHIFT}, tmp_path / "model.safetensors")
     with pytest.raises(LensError, match="not a lens"):
         fl.load_lens(tmp_path / "model.safetensors")
-    monkeypatch.setattr(loading, "LENS_FILE_BYTES", 100)
+    monkeypatch.setattr(files_module, "LENS_FILE_BYTES", 100)
     with pytest.raises(LensError, match="a lens file may hold"):
         fl.load_lens(saved(RELEASED, tmp_path / "lens.pt"))
 

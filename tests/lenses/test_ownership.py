@@ -5,9 +5,8 @@ import torch
 
 import forelens as fl
 from forelens.errors import LensError
-from forelens.lenses.interface import JacobianLens
-from forelens.lenses.ownership import check_name, describe_lens
-from forelens.lenses.resolving import resolve_lenses
+from forelens.lenses.catalog import check_name, describe_lens, resolve_lenses
+from forelens.lenses.jacobian import JacobianLens
 from tests.support.tiny_models import tiny_model
 
 PROMPTS = ["What is the capital of the country where the Eiffel Tower stands, and why is it so?"]

@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import forelens as fl
-from forelens.lenses.ownership import describe_lens
-from forelens.models.decoding import all_states
+from forelens.lenses.catalog import describe_lens
+from forelens.lenses.reading import all_states
 
 PEER_PYTHON = os.environ.get("FORELENS_PEER_PYTHON")
 pytestmark = pytest.mark.skipif(

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from forelens.lenses.directions import directions
-from forelens.lenses.interface import JacobianLens, LogitLens, TunedLens
+from forelens.lenses.jacobian import JacobianLens
+from forelens.lenses.lens import LogitLens, directions
 from forelens.lenses.reading import output_baseline, read_traces, word_ranks
-from forelens.models.model import Model
+from forelens.lenses.tuned import TunedLens
+from forelens.model.model import Model
 from forelens.records import Trace
 from tests.support import references
 from tests.support.tiny_models import tiny_model

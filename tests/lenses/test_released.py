@@ -4,9 +4,8 @@ import pytest
 
 import forelens as fl
 from forelens.errors import LensError
-from forelens.lenses.released import RELEASED, model_of_file, ready_source
-from forelens.lenses.resolving import resolve_lenses
-from forelens.models.decoding import all_states
+from forelens.lenses.catalog import RELEASED, model_of_file, ready_source, resolve_lenses
+from forelens.lenses.reading import all_states
 
 REPOSITORY = "hf://neuronpedia/jacobian-lens"
 FOLDERS = {

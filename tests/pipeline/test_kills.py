@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from forelens import load_lens
-from forelens.runs.folder import RunFolder
+from forelens.store.folder import RunFolder
 from tests.support.faults import (
     assert_same_run,
     counting_calls,
@@ -24,9 +24,9 @@ from tests.support.faults import (
     write_corpus,
 )
 
-THINKING, READING, WRITING = "models/decoding/", "lenses/reading.py", "runs/files.py"
+THINKING, READING, WRITING = "decoding/", "lenses/reading.py", "store/tables.py"
 PLACES = (THINKING, READING, WRITING, "scoring/", "report/")
-STEP = "models/decoding/loop.py:step"
+STEP = "decoding/engine.py:step"
 
 
 Unbroken = namedtuple("Unbroken", ["path", "calls"])
@@ -78,7 +78,7 @@ def test_a_run_survives_twenty_kills(model_folder, study, tmp_path):
 def test_an_interrupted_run_writes_what_it_finished(model_folder, study, tmp_path, sent):
     folder = RunFolder(tmp_path / "run")
     arguments = tiny_study(model_folder, folder.path)
-    never = {"forelens.runs.shards.FLUSH_SECONDS": float("inf")}
+    never = {"forelens.store.tables.FLUSH_SECONDS": float("inf")}
     outcome = stopped(arguments, sent, STEP, study.calls[STEP] * 3 // 4, tmp_path / "log", never)
     assert outcome.status == 128 + sent
     assert outcome.err.endswith("Stopped. Run the same command again to resume.\n")
@@ -96,7 +96,7 @@ def test_unfinished_thoughts_go_on_from_where_they_were(model_folder, tmp_path, 
 
     whole, out = unbroken(arguments, tmp_path / "whole", [STEP]), tmp_path / "run"
     # An interrupted command saves as it ends, however long ago it last did.
-    rarely = {"forelens.runs.storing.SAVE_SECONDS": 1e9} if sent == signal.SIGINT else {}
+    rarely = {"forelens.store.updates.SAVE_SECONDS": 1e9} if sent == signal.SIGINT else {}
     stopped(arguments(out), sent, STEP, whole.calls[STEP] - 10, tmp_path / "log", rarely)
     assert stored_rows(RunFolder(out).traces) < 2
     other = shutil.copytree(out, tmp_path / "other")
@@ -116,12 +116,12 @@ def test_unfinished_thoughts_go_on_from_where_they_were(model_folder, tmp_path, 
 @pytest.mark.parametrize(
     ("kind", "unit"),
     [
-        ("jacobian", "pipeline/fitting.py:_jacobians"),
-        ("tuned", "lenses/fitting/tuned.py:_train"),
+        ("jacobian", "lenses/jacobian.py:_jacobians"),
+        ("tuned", "lenses/tuned.py:_whitening"),
     ],
 )
 def test_a_fit_survives_kills(model_folder, tmp_path, kind, unit):
-    corpus, places = write_corpus(tmp_path / "corpus.txt"), ("lenses/fitting/", WRITING)
+    corpus, places = write_corpus(tmp_path / "corpus.txt"), (f"lenses/{kind}.py", WRITING)
 
     def arguments(out):
         return tiny_fit(kind, model_folder, corpus, out, *["--tokens", 200] * (kind == "tuned"))
@@ -154,7 +154,7 @@ def test_an_experiment_survives_kills(planner, tmp_path, command, name):
             shutil.copytree(planner, out)
         return tiny_experiment(command, out)
 
-    shard = "runs/files.py:write_parquet"
+    shard = "store/tables.py:write_parquet"
     whole, partly_done = unbroken(arguments, tmp_path / "whole", [STEP]), False
     trials = stored_rows(RunFolder(whole.path).trials(name))
     for number, (place, call) in enumerate([*moments(whole.calls, [STEP], 1), (shard, 2)]):

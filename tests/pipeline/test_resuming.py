@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import forelens as fl
-from forelens.lenses.interface import JacobianLens
-from forelens.pipeline import running
-from forelens.pipeline.checkpoints import checkpoint_for
-from forelens.runs import tables
-from forelens.runs.folder import RunFolder
+from forelens.lenses.jacobian import JacobianLens
+from forelens.pipeline import study as study_module
+from forelens.pipeline.fit import checkpoint_for
+from forelens.store import tables
+from forelens.store.folder import RunFolder
 from tests.support.command import forelens
 from tests.support.faults import (
     assert_same_run,
@@ -29,7 +29,7 @@ from tests.support.faults import (
 )
 from tests.support.tiny_models import CHATML, save_tiny_model, tiny_tokenizer
 
-PROMPT = "pipeline/fitting.py:_jacobians"
+PROMPT = "lenses/jacobian.py:_jacobians"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -54,7 +54,7 @@ def out(whole, tmp_path):
 @pytest.fixture
 def work(monkeypatch):
     """The traces that are thought, and the (trace, lens) pairs that are read."""
-    done, think, read = {"thought": [], "read": []}, running.think, running.read_in_groups
+    done, think, read = {"thought": [], "read": []}, study_module.think, study_module.read_in_groups
 
     def thinking(model, study, wanted, begun):
         done["thought"] += [(question.id, sample) for question, sample in wanted]
@@ -64,8 +64,8 @@ def work(monkeypatch):
         done["read"] += [(trace.key, lens.name) for trace in traces for lens in lenses]
         return read(model, lenses, traces, positions)
 
-    monkeypatch.setattr(running, "think", thinking)
-    monkeypatch.setattr(running, "read_in_groups", reading)
+    monkeypatch.setattr(study_module, "think", thinking)
+    monkeypatch.setattr(study_module, "read_in_groups", reading)
     return done
 
 
@@ -136,7 +136,7 @@ def test_new_traces_are_read_by_the_lenses_that_the_run_has(model_folder, out, t
 
 def test_a_lens_that_read_nothing_binds_nobody(model_folder, whole, out, tmp_path):
     lens = random_lens(tmp_path / "lens.safetensors")
-    with mock.patch.object(running, "read_in_groups", side_effect=fl.ForelensError("Stop.")):
+    with mock.patch.object(study_module, "read_in_groups", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, out, "--lens", lens)).status == 1
     (tmp_path / "lens.safetensors").unlink()
     succeed(*tiny_study(model_folder, out))
@@ -144,7 +144,7 @@ def test_a_lens_that_read_nothing_binds_nobody(model_folder, whole, out, tmp_pat
 
 
 def test_settings_that_gave_no_trace_bind_nobody(model_folder, whole, tmp_path):
-    with mock.patch.object(running, "think", side_effect=fl.ForelensError("Stop.")):
+    with mock.patch.object(study_module, "think", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, tmp_path / "run", "--seed", 5)).status == 1
     succeed(*tiny_study(model_folder, tmp_path / "run", "--seed", 0))
     assert_same_run(tmp_path / "run", whole)
@@ -155,7 +155,7 @@ def test_a_run_keeps_the_settings_that_it_was_begun_with(model_folder, tmp_path,
     file.write_text("question\n" + "".join(f"What is {n} squared?\n" for n in range(6)))
     flags = ("--dtype", "bfloat16", "--seed", 3, "--temperature", 0.9, "--margin", 0.2)
     lens = ("--lens", random_lens(tmp_path / "lens.safetensors"))
-    with mock.patch.object(running, "think", side_effect=fl.ForelensError("Stop.")):
+    with mock.patch.object(study_module, "think", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, out, file, *flags, *lens)).status == 1
     begun = RunFolder(out).read_manifest().study
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from forelens.questions import load_questions
+from forelens.questions.question_set import load_questions
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from forelens.errors import ForelensError
-from forelens.inputs.text import read_text
-from forelens.questions import is_correct
+from forelens.questions.grading import is_correct
 from forelens.records import Question
+from forelens.textfiles import read_text
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 

@@ -3,8 +3,8 @@ import re
 from collections import Counter
 from fractions import Fraction
 
-from forelens.questions import is_correct, load_questions, matches
-from forelens.questions.loading import BANK
+from forelens.questions.grading import is_correct, matches
+from forelens.questions.question_set import BANK, load_questions
 
 QUESTIONS = load_questions().questions
 

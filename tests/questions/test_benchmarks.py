@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from forelens.errors import InputError
-from forelens.questions import is_correct, load_questions
+from forelens.questions.grading import is_correct
+from forelens.questions.question_set import load_questions
 
 CITIES = ["Oslo", "Rome", "Paris", "None"]
 LETTERED = "Which?\n\nA. Oslo\nB. Rome\nC. Paris\nD. None"

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from forelens.questions import is_correct, matches
+from forelens.questions.grading import is_correct, matches
 from forelens.records import Question
 
 

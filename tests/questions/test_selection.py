@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forelens.questions import load_questions, split_halves, take_evenly
+from forelens.questions.question_set import load_questions, split_halves, take_evenly
 from forelens.records import Question
 
 BANK = load_questions().questions

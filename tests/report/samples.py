@@ -6,8 +6,9 @@ from itertools import product
 import pandas as pd
 
 from forelens.records import Verdict
-from forelens.report import Peek, write_report
-from forelens.scoring import Findings, score_run, write_scorecard
+from forelens.report.page import run_page
+from forelens.report.results import Peek, Results, scorecard_of
+from forelens.scoring.scorecard import Findings, write_scorecard
 from tests.support.synthetic_runs import write_synthetic_run
 
 # What is written, and how it must show.
@@ -26,9 +27,11 @@ HOSTILE_NAMES = ("</script><b>'\"&\\", "=1+1\x1b[2J", "[bold]中文", "construct
 
 def reported(folder, study=None, change=lambda scorecard: scorecard):
     study = study or folder.read_manifest().study
-    scorecard = change(score_run(folder, study))
+    scorecard = change(scorecard_of(folder, study))
     write_scorecard(folder, scorecard)
-    return write_report(folder, scorecard, study)
+    results = Results(folder.path, study, scorecard)
+    results.report_path.write_text(run_page(folder, scorecard, study), encoding="utf-8")
+    return results
 
 
 def with_experiments(scorecard):

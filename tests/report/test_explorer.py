@@ -2,11 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from forelens.report.explorer import selection
-from forelens.report.explorer.examples import select_examples
-from forelens.report.explorer.packing import kept_readouts
-from forelens.runs.folder import RunFolder
+from forelens.report import explorer
+from forelens.report.explorer import kept_readouts, select_examples
 from forelens.scoring.words import Words
+from forelens.store.folder import RunFolder
 from tests.report.samples import SHOWN, make_peek
 from tests.support.browser import PHONE, opened
 
@@ -23,7 +22,7 @@ def position_shown(page):
 
 
 def held_thoughts(results):
-    return selection.pack_thoughts(RunFolder(results.path), results.manifest, results.scorecard)
+    return explorer.pack_thoughts(RunFolder(results.path), results.manifest, results.scorecard)
 
 
 def test_a_picked_trace_shows_its_stored_readings_and_what_they_foresaw(browser, results):
@@ -106,7 +105,7 @@ def test_examples_of_disagreement_are_missed_by_another_lens(results):
 
 
 def test_a_full_explorer_takes_reported_questions_of_each_kind_in_turn(results, monkeypatch):
-    monkeypatch.setattr(selection, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(explorer, "MOST_BYTES", 50_000)
     held = held_thoughts(results)
     assert 4 <= len(held) < 24
     assert sum(map(len, held.values())) <= 50_000

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from forelens.escaping import printable
+from forelens.console import printable
 from tests.report.samples import HOSTILE_NAMES, reported
 from tests.support.browser import PHONE, opened
 from tests.support.synthetic_runs import write_synthetic_run

@@ -6,15 +6,14 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 
+from forelens.console import printable
 from forelens.errors import RunError
-from forelens.escaping import printable
 from forelens.records import Verdict
-from forelens.report import Results, write_comparison
-from forelens.report.charts.export import export_figures
-from forelens.report.charts.plots import Axis, bars, noted
-from forelens.report.content.palette import palette_for
-from forelens.report.pages.gauges import gauges
-from forelens.scoring import score_run, write_scorecard
+from forelens.report.content import palette_for
+from forelens.report.page import gauges
+from forelens.report.plots import Axis, bars, export_figures, noted
+from forelens.report.results import Results, scorecard_of, write_comparison
+from forelens.scoring.scorecard import write_scorecard
 from tests.report.samples import HOSTILE_NAMES
 from tests.support.browser import opened
 from tests.support.synthetic_runs import write_synthetic_run
@@ -34,7 +33,7 @@ def test_loaded_results_equal_those_that_were_written(results):
 def test_loading_gives_the_horizons_and_margin_of_the_last_scoring(tmp_path):
     folder = write_synthetic_run(tmp_path, 4)
     study = replace(folder.read_manifest().study, horizons=(3, 9), margin=0.2)
-    write_scorecard(folder, score_run(folder, study))
+    write_scorecard(folder, scorecard_of(folder, study))
     loaded = Results.load(tmp_path)
     assert loaded.study == study
     assert loaded.steering is loaded.thinking is None
@@ -47,7 +46,7 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
 
 def test_loading_and_printing_need_no_model_or_chart_library(results):
     script = (
-        "import sys; from forelens.report import Results, terminal;"
+        "import sys; from forelens import Results; from forelens.report import terminal;"
         "terminal.print_results(Results.load(sys.argv[1]));"
         "print({'torch', 'transformers', 'vl_convert'} & set(sys.modules))"
     )

@@ -1,10 +1,11 @@
 import pytest
 
-from forelens.escaping import printable
-from forelens.questions import QuestionSet
+from forelens.console import printable
+from forelens.questions.question_set import QuestionSet
 from forelens.records import Question
-from forelens.report import Comparison, terminal
-from forelens.report.content.headline import headline_scores
+from forelens.report import terminal
+from forelens.report.content import headline_scores
+from forelens.report.results import Comparison
 from tests.report.samples import HOSTILE, HOSTILE_NAMES, SHOWN, make_peek
 
 
@@ -31,7 +32,7 @@ def test_results_fit_80_columns_and_say_what_was_found_and_lost(results, capsys)
 
 
 def test_findings_give_each_effect_and_only_their_own_verdicts(results, capsys):
-    terminal.print_findings(results, "steering")
+    terminal.print_findings(results, "steer")
     text = unwrapped(capsys.readouterr().out)
     assert "jacobian 1 -0.800 [-0.850, -0.750] 24" in text
     assert "Removing the word hurts it." in text
@@ -39,7 +40,7 @@ def test_findings_give_each_effect_and_only_their_own_verdicts(results, capsys):
 
 
 def test_findings_leave_out_repeated_rows_and_empty_columns(results, capsys):
-    terminal.print_findings(results, "steering")
+    terminal.print_findings(results, "steer")
     assert unwrapped(capsys.readouterr().out).count(" 0 0.000 [-0.050, 0.050]") == 1
     terminal.print_findings(results, "thinking")
     assert "share right condition value" in unwrapped(capsys.readouterr().out)

@@ -7,8 +7,8 @@ from statistics import fmean, variance
 
 from scipy import stats
 
-from forelens.questions import split_halves
-from forelens.runs.positions import read_positions
+from forelens.questions.question_set import split_halves
+from forelens.scoring.positions import read_positions
 from forelens.scoring.words import Words
 from forelens.seeds import digest
 

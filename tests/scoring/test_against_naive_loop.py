@@ -4,8 +4,8 @@ from statistics import fmean
 import pandas as pd
 import pytest
 
-from forelens.scoring import score_run
-from forelens.scoring.material import sites
+from forelens.report.results import scorecard_of
+from forelens.scoring import positions as positions_module
 from tests.scoring.naive_scores import NaiveRun
 from tests.support.synthetic_runs import write_synthetic_run
 
@@ -40,8 +40,8 @@ RUNS = {
 def run(request, tmp_path_factory):
     folder = write_synthetic_run(tmp_path_factory.mktemp("run"), layers=2, **RUNS[request.param])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sites, "BLOCK_SITES", 25)
-        return score_run(folder), NaiveRun(folder)
+        patch.setattr(positions_module, "BLOCK_POSITIONS", 25)
+        return scorecard_of(folder), NaiveRun(folder)
 
 
 def close(expected):

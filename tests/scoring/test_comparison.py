@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 from scipy import stats
 
-from forelens.scoring import compare_runs, score_run
+from forelens.report.results import scorecard_of
+from forelens.scoring.comparison import compare_runs
 from tests.support.synthetic_runs import write_synthetic_run
 
 
@@ -12,7 +13,7 @@ from tests.support.synthetic_runs import write_synthetic_run
 def scored(tmp_path_factory):
     def score(questions, **options):
         path = tmp_path_factory.mktemp("run")
-        return score_run(write_synthetic_run(path, questions, layers=1, horizons=[8], **options))
+        return scorecard_of(write_synthetic_run(path, questions, layers=1, horizons=[8], **options))
 
     return score
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from forelens.scoring.intervals import mean_interval, mean_intervals
-from forelens.scoring.metrics.outcomes import Outcomes, deviation_scale
+from forelens.scoring.metrics import Outcomes, deviation_scale
 from forelens.seeds import stream
 
 STUDIES = 1000

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from forelens.scoring import score_run
+from forelens.report.results import scorecard_of
 from forelens.seeds import stream
 from tests.support.synthetic_runs import write_synthetic_run
 
@@ -36,7 +36,7 @@ READOUTS = {
 def scores(tmp_path_factory):
     path = tmp_path_factory.mktemp("run")
     folder = write_synthetic_run(path, layers=1, samples=2, readouts=READOUTS)
-    return score_run(folder).scores.set_index(["lens", "metric"]).sort_index()
+    return scorecard_of(folder).scores.set_index(["lens", "metric"]).sort_index()
 
 
 @pytest.mark.parametrize("lens", ["constant", "echo", "next three", "next-token", "frequent"])

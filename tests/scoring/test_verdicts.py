@@ -1,11 +1,13 @@
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 
-from forelens.scoring import score_run
-from forelens.scoring.verdicts.effects import Effect
-from forelens.scoring.verdicts.judge import Judge, caveat
-from forelens.scoring.verdicts.wording import figure
-from forelens.study import Study
+from forelens.report.results import scorecard_of
+from forelens.scoring.intervals import Effect
+from forelens.scoring.verdicts import caveat, study_verdicts
+from forelens.settings import Study
+from forelens.wording import effect_phrase
 from tests.support.synthetic_runs import best_layer, write_synthetic_run
 
 YES, NO, UNSURE = (0.02, 0.06), (-0.004, 0.006), (-0.01, 0.03)
@@ -54,7 +56,7 @@ def test_differences(difference, beats_floor, answer):
 
 
 def test_a_bound_near_zero_shows_its_side():
-    assert figure(0.01, 0.0003, 0.02) == "+0.0100 (95% interval +0.0003 to +0.0200)"
+    assert effect_phrase(0.01, 0.0003, 0.02) == "+0.0100 (95% interval +0.0003 to +0.0200)"
 
 
 def judged(kinds, overall=YES, difference=YES, overlap=(0.6, 0.8)):
@@ -76,7 +78,10 @@ def judged(kinds, overall=YES, difference=YES, overlap=(0.6, 0.8)):
         row(overlap, lens="logit", other="jacobian", measure=m) for m in ("top token", "hits")
     ]
     tables = map(pd.DataFrame, (scores, comparisons, agreement))
-    verdicts = Judge(*tables, ["logit", "jacobian"], Study(), "native", 48).verdicts()
+    lenses = [SimpleNamespace(name=name) for name in ("logit", "jacobian")]
+    manifest = SimpleNamespace(lenses=lenses, model=SimpleNamespace(reasoning="native"))
+    run = SimpleNamespace(manifest=manifest, questions=range(48))
+    verdicts = study_verdicts(run, Study(), *tables)
     return {(v.topic, v.metric) if v.topic == "special lens" else v.topic: v for v in verdicts}
 
 
@@ -94,7 +99,7 @@ def test_each_answer_comes_with_its_figure_and_interval(overall, answer, said):
     assert said in verdicts["foresight"].sentence
     for verdict in (verdicts["foresight"], verdicts["timing"]):
         assert (verdict.answer, verdict.low, verdict.high) == (answer, lift.low, lift.high)
-        assert figure(lift.mean, lift.low, lift.high) in verdict.sentence
+        assert effect_phrase(lift.mean, lift.low, lift.high) in verdict.sentence
 
 
 @pytest.mark.parametrize(
@@ -129,7 +134,7 @@ def test_kinds(kinds, answer):
     assert verdict.answer == answer
     for kind, figures in kinds.items():
         lift = effect(*figures)
-        assert f"{kind} {figure(lift.mean, lift.low, lift.high)}" in verdict.sentence
+        assert f"{kind} {effect_phrase(lift.mean, lift.low, lift.high)}" in verdict.sentence
 
 
 @pytest.mark.parametrize(
@@ -149,7 +154,7 @@ def test_agreement(overlap, answer):
 
 def test_a_planted_signal_is_found_where_it_is_and_nowhere_else(tmp_path):
     folder = write_synthetic_run(tmp_path, 96, signal={"jacobian": 0.4}, reasoning="prompted")
-    scorecard = score_run(folder)
+    scorecard = scorecard_of(folder)
     answers = {(v.topic, v.lens, v.against, v.metric): v.answer for v in scorecard.verdicts}
     assert scorecard.chosen_layers["jacobian"]["foresight"] == best_layer(5)
     assert answers["foresight", "jacobian", None, "foresight"] == "yes"

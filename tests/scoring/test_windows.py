@@ -5,14 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forelens.records import Question, Trace
-from forelens.runs.vocabulary import Vocabulary
-from forelens.scoring.material.readouts import Readout, Readouts
-from forelens.scoring.material.sites import Sites
-from forelens.scoring.measures import LAG_WINDOWS, Measure
-from forelens.scoring.metrics.published import published_outcomes
+from forelens.records import Question, Trace, Vocabulary
+from forelens.scoring.metrics import LAG_WINDOWS, RECALL_METRICS, Measure, top_token_outcomes
+from forelens.scoring.positions import ReadPositions
+from forelens.scoring.readouts import Readout, Readouts
 from forelens.scoring.words import Words
-from forelens.study import FORESIGHT_LAGS
+from forelens.settings import FORESIGHT_LAGS
 
 PIECES = (b"\xe4", b"\xe5", b"\n", b" ", b" the", b" cat", b"Cat", b" dog", b" hen", b"hen")
 WORDS = Words(Vocabulary(PIECES + tuple(b" word%c" % c for c in b"abcdefghij"), frozenset()))
@@ -22,7 +20,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 
 def one_site(ids, position):
     trace = Trace("q", 0, "general", (), tuple(ids), 0, len(ids), None, "length")
-    return Sites([Question("q", "?")], [trace], {trace.key: [position]}, WORDS)
+    return ReadPositions([Question("q", "?")], [trace], {trace.key: [position]}, WORDS)
 
 
 def hits(ids, position, top_token, horizons):
@@ -31,7 +29,9 @@ def hits(ids, position, top_token, horizons):
         [Readout("lens", 0)], np.full((1, 1), top_token), np.full((1, 1, 10), top_token)
     )
     no_donors = np.full((1, 16), -1)
-    outcomes = published_outcomes(sites, readouts, no_donors, sites.span(range(1)), horizons)
+    outcomes = top_token_outcomes(
+        RECALL_METRICS, sites, readouts, no_donors, sites.span(range(1)), horizons
+    )
     return {measure: outcome.value.item() for measure, outcome in outcomes.items()}
 
 

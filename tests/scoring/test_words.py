@@ -1,6 +1,6 @@
 import pytest
 
-from forelens.runs.vocabulary import Vocabulary
+from forelens.records import Vocabulary
 from forelens.scoring.words import Words
 
 

@@ -13,14 +13,15 @@ import pandas as pd
 import torch
 
 from forelens.cli import main
-from forelens.runs.folder import RunFolder
+from forelens.store.folder import RunFolder
 from tests.support.command import Outcome, forelens
 from tests.support.instruments import build_instruments, fit_and_run
 
 _SLOW_IMPORTS = [
     "pytest",
     "forelens.cli",
-    *(f"forelens.pipeline.{name}" for name in ("running", "fitting", "steering", "thinking")),
+    *(f"forelens.pipeline.{name}" for name in ("study", "fit", "experiment")),
+    *(f"forelens.experiments.{name}" for name in ("steering", "thinking")),
     "transformers.models.qwen3.modeling_qwen3",
 ]
 # Children are forked from a process that has made those imports, and has started no threads.
@@ -28,15 +29,15 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(_SLOW_IMPORTS)
 _ON_CPU = ("--device", "cpu")
 _SMALL_STEPS = {
-    "forelens.runs.shards.FLUSH_SECONDS": 0,
-    "forelens.runs.storing.SAVE_SECONDS": 0,
-    "forelens.models.decoding.resuming.REPORT_SECONDS": 0,
-    "forelens.runs.missing.SHARD_TOKENS": 150,
-    "forelens.pipeline.running.THINKING_SHARD": 4,
-    "forelens.pipeline.lab.MOST_ROWS": {"cpu": 2},
-    "forelens.pipeline.checkpoints.LONGEST_WAIT_SECONDS": 0,
-    "forelens.pipeline.checkpoints.SAVE_SECONDS": 0,
-    "forelens.report.pages.run_page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),
+    "forelens.store.tables.FLUSH_SECONDS": 0,
+    "forelens.store.updates.SAVE_SECONDS": 0,
+    "forelens.traces.generating.REPORT_SECONDS": 0,
+    "forelens.pipeline.plan.SHARD_TOKENS": 150,
+    "forelens.pipeline.study.THINKING_SHARD": 4,
+    "forelens.pipeline.experiment.MOST_ROWS": {"cpu": 2},
+    "forelens.pipeline.fit.LONGEST_WAIT_SECONDS": 0,
+    "forelens.pipeline.fit.SAVE_SECONDS": 0,
+    "forelens.report.page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),
 }
 
 

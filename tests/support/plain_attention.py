@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton", reason="needs Triton, which is built for Linux only")
 
-from forelens.models.decoding.triton_attention import TritonStep, paged_attention
+from forelens.decoding.triton_attention import TritonStep, paged_attention
 
 __all__ = ["TritonStep", "plain_attention"]
 

@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from forelens.models import head, kernels, memory
-from forelens.models.decoding import choosing, loop, paged_cache, speculation
-from forelens.models.model import Model
+from forelens.decoding import cache_plan, engine, kv_cache, sampling
+from forelens.model import device, head
+from forelens.model.model import Model
 from tests.support.plain_attention import TritonStep
 
 aten = torch.ops.aten
@@ -66,23 +66,23 @@ class PretendGpu(TorchDispatchMode):
 @contextmanager
 def pretend_gpu(capacity):
     """Within this, forelens treats the meta device as an Ampere card with `capacity` bytes."""
-    gpu, host_free = PretendGpu(capacity), memory.free_bytes
+    gpu, host_free = PretendGpu(capacity), device.free_bytes
 
-    def free_bytes(device):
-        return int(gpu.capacity - gpu.used) if device.type == "meta" else host_free(device)
+    def free_bytes(on):
+        return int(gpu.capacity - gpu.used) if on.type == "meta" else host_free(on)
 
     def paged_plans(model, layout):
-        return [choosing.CachePlan(layout, TritonStep)]
+        return [cache_plan.CachePlan(layout, TritonStep)]
 
-    tables = (loop.MOST_ROWS, paged_cache.LONG_RUN, speculation.FREE_TOKENS)
+    tables = (engine.MOST_ROWS, kv_cache.LONG_RUN, sampling.FREE_TOKENS)
     patches = [
         *(mock.patch.dict(table, meta=table["cuda"]) for table in tables),
-        *(mock.patch.object(each, "free_bytes", free_bytes) for each in (memory, choosing)),
-        *(mock.patch.object(each, "has_bfloat16", lambda _: True) for each in (kernels, head)),
-        mock.patch.object(choosing, "paged_plans", paged_plans),
+        *(mock.patch.object(each, "free_bytes", free_bytes) for each in (device, cache_plan)),
+        *(mock.patch.object(each, "has_bfloat16", lambda _: True) for each in (device, head)),
+        mock.patch.object(cache_plan, "paged_plans", paged_plans),
         mock.patch.object(torch.Tensor, "is_cuda", property(on_gpu), create=True),
-        mock.patch("forelens.models.anatomy._is_offloaded", lambda _: False),
-        mock.patch("forelens.models.model.weight_fingerprint", lambda _: "none"),
+        mock.patch("forelens.model.anatomy._is_offloaded", lambda _: False),
+        mock.patch("forelens.model.model.weight_fingerprint", lambda _: "none"),
         mock.patch.object(Model, "agree", lambda *_, **__: True),
         # The flash and memory-efficient kernels allocate their output alone.
         mock.patch(

@@ -12,9 +12,8 @@ from unittest import mock
 import ray
 from ray.cluster_utils import Cluster
 
-from forelens.runs.cluster import pool as pool_module
-from forelens.runs.cluster.connecting import on_loopback
-from forelens.runs.cluster.pool import RayPool
+from forelens.workers import ray_pool
+from forelens.workers.ray_pool import RayPool, on_loopback
 
 # Ray reads the token once in a process.
 _TOKEN = secrets.token_hex()
@@ -80,7 +79,7 @@ def fatal_on(node, work):
     def doomed(worker, shard):
         here = ray.get_runtime_context().get_node_id() == node_id
         if here:
-            pool_module.BATCH_SECONDS = 0
+            ray_pool.BATCH_SECONDS = 0
         yield from work(worker, shard)
         if here:
             os.kill(raylet, signal.SIGKILL)

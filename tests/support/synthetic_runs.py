@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from forelens.records import Question, Trace
-from forelens.runs import tables
-from forelens.runs.folder import RunFolder
-from forelens.runs.manifest import LensRecord, Manifest, ModelRecord
-from forelens.runs.positions import read_positions
-from forelens.runs.vocabulary import Vocabulary
+from forelens.records import Question, Trace, Vocabulary
+from forelens.scoring.positions import read_positions
 from forelens.seeds import stream
-from forelens.study import TOP_K, Study
+from forelens.settings import TOP_K, Study
+from forelens.store import tables
+from forelens.store.folder import RunFolder
+from forelens.store.manifest import LensRecord, Manifest, ModelRecord
 
 KINDS = ("factual", "multi-hop", "analogy", "arithmetic")
 SIGNAL = {"logit": 0.05, "jacobian": 0.4, "output": 0.05}

@@ -9,8 +9,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from forelens.models.loading import load_model
-from forelens.questions import load_questions
+from forelens.model.loading import load_model
+from forelens.questions.question_set import load_questions
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -1,23 +1,34 @@
-"""What all the trials of one command share. It is settled once, and kept in `run.json`."""
+"""What the experiments that edit the state share: the band of layers, and how to find things in it.
+
+The first trial fixes the design. If the run grows and its chosen layer moves, the band stays, so
+later trials are like the earlier ones and all are kept.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from forelens.errors import RunError
-from forelens.models.chat import Chat
-from forelens.models.decoding import all_states
-from forelens.models.model import Model
-from forelens.records import Question
-from forelens.runs.manifest import Manifest
-from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT
+from forelens.experiments.effects import JACOBIAN
+from forelens.lenses.lens import Lens
+from forelens.lenses.reading import all_states
+from forelens.model.chat import Chat
+from forelens.model.model import Model
+from forelens.records import LOGIT, Question
 from forelens.seeds import stream
+from forelens.workers.pool import Worker
+
+if TYPE_CHECKING:
+    from forelens.pipeline.experiment import ExperimentRun
 
 
 @dataclass(frozen=True)
 class Design:
+    """Where an experiment edits and reads. It is kept in `run.json`."""
+
     lens: str
     """The name of the run's Jacobian lens."""
     band: list[int]
@@ -31,28 +42,30 @@ class Design:
         """Each direction's lens, and the layer at which that is read."""
         return {JACOBIAN: (self.lens, self.band[-1]), LOGIT: (LOGIT, self.logit_layer)}
 
+    def lenses(self, worker: Worker) -> dict[str, Lens]:
+        """Each direction's lens, as this worker holds it."""
+        return {direction: worker.lenses[lens] for direction, (lens, _) in self.readouts.items()}
 
-def jacobian_name(manifest: Manifest) -> str:
-    """Of several Jacobian lenses, the one that is called so, or else the first."""
-    names = [lens.name for lens in manifest.lenses if lens.kind == JACOBIAN]
-    if not names:
+
+def start_with_design(run: "ExperimentRun", constants: Mapping[str, Any]) -> Design:
+    """Choose the design, or take that of the stored trials, and start the workers for it."""
+    manifest, chosen = run.manifest, run.scorecard.chosen_layers
+    lenses = {lens.name: lens for lens in manifest.lenses if lens.kind == JACOBIAN}
+    if not lenses:
         raise RunError(
             "This run has no Jacobian lens, whose directions the experiments edit. Repeat its "
             "`forelens run` command with --lens jacobian, or with a file from `forelens fit "
             "jacobian`; its thoughts are kept."
         )
-    return JACOBIAN if JACOBIAN in names else names[0]
-
-
-def design_for(
-    manifest: Manifest, chosen_layers: Mapping[str, Mapping[str, int]], questions: int
-) -> Design:
-    name = jacobian_name(manifest)
-    last = chosen_layers[name]["foresight"]
+    name = JACOBIAN if JACOBIAN in lenses else next(iter(lenses))
+    last = chosen[name]["foresight"]
     first = min(manifest.model.blocks // 3, last)
-    layers = next(lens.layers for lens in manifest.lenses if lens.name == name)
-    band = [layer for layer in sorted(layers) if first <= layer <= last]
-    return Design(name, band, chosen_layers[LOGIT]["foresight"], questions)
+    band = [layer for layer in sorted(lenses[name].layers) if first <= layer <= last]
+    fresh = Design(name, band, chosen[LOGIT]["foresight"], len(run.scorecard.split))
+    run.fix_settings(vars(fresh), constants)
+    design = Design(**{field: run.settings[field] for field in vars(fresh)})
+    run.start_workers([design.lens])
+    return design
 
 
 def state_norms(model: Model, texts: Sequence[Sequence[int]], layers: Iterable[int]) -> list[float]:
@@ -64,6 +77,7 @@ def state_norms(model: Model, texts: Sequence[Sequence[int]], layers: Iterable[i
 
 
 def random_direction(seed: int, width: int) -> Tensor:
+    """A seeded unit vector."""
     drawn = torch.from_numpy(stream("direction", seed).standard_normal(width, "float32"))
     return drawn / drawn.norm()
 

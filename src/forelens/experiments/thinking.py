@@ -1,27 +1,46 @@
-"""Ask each question with thinking and without: unedited, and with the silent content removed."""
+"""The trials of `forelens thinking`: each question with a thought and without one.
+
+Both are asked unedited, and again with the silent content ablated.
+"""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
-from forelens.experiments.design import question_span
-from forelens.experiments.silencing import Silencer
-from forelens.lenses.interface import Lens
+from forelens.decoding.jobs import Job, LiveEdit
+from forelens.errors import RunError
+from forelens.experiments.design import (
+    Design,
+    question_span,
+    random_direction,
+    start_with_design,
+)
+from forelens.experiments.effects import JACOBIAN, NONE, RANDOM
+from forelens.experiments.thinking_verdicts import MODES, REMOVAL, graded, weakness
+from forelens.lenses.lens import Lens, directions, transported
 from forelens.lenses.reading import read_traces
-from forelens.models.decoding import Job, LiveEdit, decode_resumably
-from forelens.models.model import Model
-from forelens.records import Question, Trace
-from forelens.runs.storing import Begun, Update
-from forelens.runs.tables import IDS
-from forelens.scoring.experiments.estimates import JACOBIAN, LOGIT, NONE, RANDOM
-from forelens.scoring.experiments.trials import MODES, REMOVAL
-from forelens.study import Study
-from forelens.traces.thinking import trace_job
+from forelens.model.anatomy import StateHook
+from forelens.model.model import Model
+from forelens.questions.question_set import take_evenly
+from forelens.records import LOGIT, Question, Trace
+from forelens.scoring.words import Words
+from forelens.settings import TOP_K, Study
+from forelens.store.tables import IDS
+from forelens.store.updates import Begun, Update
+from forelens.traces.generating import decode_resumably, trace_job
+from forelens.workers.pool import Worker
+
+if TYPE_CHECKING:
+    from forelens.pipeline.experiment import ExperimentRun
+
+DEFAULT_QUESTIONS, DEFAULT_REMOVALS = 100, 48
 
 BOTH_MODES = (True, False)
 REMOVED = (JACOBIAN, LOGIT, RANDOM)
@@ -45,9 +64,46 @@ THINKING_TRIALS = pa.schema(
     }
 )
 
+# Keeps the projection defined where directions are spared, or are copies of one another.
+RIDGE = 1e-5
+
+
+def run_trials(run: "ExperimentRun", limit: int | None, removals: bool) -> None:
+    questions = [each for each in run.reported if each.answer is not None]
+    if not questions:
+        raise RunError(
+            f"No reported question in {run.folder.path} has an answer to grade replies by. Use a "
+            "run of several questions that have answers."
+        )
+    constants = {"question_tail": QUESTION_TAIL, "most_removal_layers": REMOVAL_LAYERS}
+    design = start_with_design(run, constants)
+    run.settings["removal_layers"] = removal_layers(design.band)
+    wanted = {
+        MODES: take_evenly(questions, limit or DEFAULT_QUESTIONS),
+        REMOVAL: take_evenly(questions, limit or DEFAULT_REMOVALS),
+    }
+    run.plan(wanted)
+    unedited, removed = ({q.id: q for q in wanted[part]} for part in (MODES, REMOVAL))
+    work = partial(_unedited_rows, design, run.study)
+    run.store(MODES, work, unedited, lambda _: len(BOTH_MODES), thinks=True)
+    if removals or not _too_weak(run, removed):
+        work = partial(_ablated_rows, design, Words(run.chat.vocabulary).of_token, run.study)
+        run.store(REMOVAL, work, removed, lambda _: len(BOTH_MODES) * len(REMOVED), thinks=True)
+    else:
+        run.plan({REMOVAL: []})
+
+
+def _too_weak(run: "ExperimentRun", questions: dict[str, Question]) -> bool:
+    """Whether the unedited model is too seldom right on these for a drop to show."""
+    rows = pa.concat_tables(run.trials.tables()).to_pandas()
+    unedited = rows[(rows["experiment"] == MODES) & rows["question_id"].isin(questions)]
+    return weakness(graded(unedited, questions, run.chat.vocabulary)) is not None
+
 
 @dataclass(frozen=True)
 class _OneLayer:
+    """A lens, read at one of its layers alone."""
+
     name: str
     layers: list[int]
     transport: Callable[[Tensor, int], Tensor]
@@ -59,14 +115,12 @@ def removal_layers(band: Sequence[int]) -> list[int]:
     return sorted({band[place] for place in places})
 
 
-def run_modes(
-    model: Model,
-    readouts: Mapping[str, tuple[Lens, int]],
-    study: Study,
-    questions: Sequence[Question],
-    begun: Begun,
+def _unedited_rows(
+    design: Design, study: Study, begun: Begun, worker: Worker, questions: list[Question]
 ) -> Iterator[Update]:
     """Unedited replies, each with what the lenses read from the end of the question on."""
+    model = worker.model
+    readouts = {name: (worker.lenses[lens], at) for name, (lens, at) in design.readouts.items()}
     lenses = [_OneLayer(name, [layer], lens.transport) for name, (lens, layer) in readouts.items()]
     asked = list(product(questions, BOTH_MODES))
     jobs = [_job(model, study, *each, live=False) for each in asked]
@@ -84,20 +138,21 @@ def run_modes(
     yield Update(pa.Table.from_pylist(rows, THINKING_TRIALS), settled=keys)
 
 
-def run_removals(
-    model: Model,
-    lenses: Mapping[str, Lens],
-    layers: Sequence[int],
+def _ablated_rows(
+    design: Design,
     word_of: np.ndarray,
     study: Study,
-    questions: Sequence[Question],
     begun: Begun,
+    worker: Worker,
+    questions: list[Question],
 ) -> Iterator[Update]:
+    """Replies in both modes, under each direction's ablation. `word_of` is `Words.of_token`."""
+    model, lenses, layers = worker.model, design.lenses(worker), removal_layers(design.band)
     asked = [each for each in product(questions, BOTH_MODES) for _ in REMOVED]
     labels = REMOVED * (len(asked) // len(REMOVED))
     jobs = [_job(model, study, *each, live=True) for each in asked]
-    silencer = Silencer(model, lenses, layers, word_of, labels, [job.seed for job in jobs])
-    traces, keys = yield from _replies(model, study, asked, jobs, begun, silencer)
+    ablation = LiveAblation(model, lenses, layers, word_of, labels, [job.seed for job in jobs])
+    traces, keys = yield from _replies(model, study, asked, jobs, begun, ablation)
     rows = [
         _row(REMOVAL, label, thinking, trace)
         for (_, thinking), label, trace in zip(asked, labels, traces, strict=True)
@@ -106,7 +161,7 @@ def run_removals(
 
 
 def _job(model: Model, study: Study, question: Question, thinking: bool, live: bool) -> Job:
-    """Every reply to a question has the random numbers of the run's own first thought on it."""
+    """The job of one reply. It has the random numbers of the run's own first thought."""
     job = trace_job(model.chat, study, question, 0, thinking)
     if not live:
         return job
@@ -138,3 +193,62 @@ def _replies(
 
 def _row(experiment: str, direction: str, thinking: bool, trace: Trace) -> dict[str, Any]:
     return vars(trace) | {"experiment": experiment, "direction": direction, "thinking": thinking}
+
+
+class LiveAblation:
+    """A `LiveEdit` that removes the words that the state holds but is not about to write.
+
+    At each layer, a row's state is read through its lens, and the span of its top 10 tokens'
+    directions is projected out. Words among the unedited twin's top 10 next tokens are spared, in
+    every spelling. A `random` row works out what the Jacobian lens would remove from it, and moves
+    as far in a random direction instead. Each job has a direction in `labels`, and one of `seeds`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        lenses: Mapping[str, Lens],
+        layers: Sequence[int],
+        word_of: np.ndarray,
+        labels: Sequence[str],
+        seeds: Sequence[int],
+    ) -> None:
+        self.layers = layers
+        self._model, self._lenses, self._labels = model, lenses, labels
+        device = model.head.device
+        self._word_of = torch.tensor(word_of, device=device)
+        self._random = torch.stack([random_direction(s, model.width) for s in seeds]).to(device)
+        self._is_random = torch.tensor([label == RANDOM for label in labels], device=device)
+
+    def label(self, job: int) -> str:
+        return f"{self._labels[job]} at {list(self.layers)}"
+
+    def step(self, jobs: Sequence[int], twin: Tensor) -> StateHook:
+        spared = self._word_of[self._model.head.best(twin, TOP_K)[1]]
+        random, is_random = self._random[list(jobs)], self._is_random[list(jobs), None]
+        rows_of: dict[str, list[int]] = {}
+        for row, job in enumerate(jobs):
+            rows_of.setdefault(LOGIT if self._labels[job] == LOGIT else JACOBIAN, []).append(row)
+
+        def hook(layer: int, states: Tensor) -> Tensor:
+            held = states.flatten(0, 1).to(random.device, torch.float32)
+            silent = torch.empty_like(held)
+            for name, rows in rows_of.items():
+                silent[rows] = self._silent(self._lenses[name], layer, held[rows], spared[rows])
+            silent = torch.where(is_random, silent.norm(dim=-1, keepdim=True) * random, silent)
+            return (held - silent).to(states).view_as(states)
+
+        return hook
+
+    def _silent(self, lens: Lens, layer: int, states: Tensor, spared: Tensor) -> Tensor:
+        _, tokens = self._model.head.top(transported(lens, states, layer), TOP_K)
+        unspoken = (self._word_of[tokens][:, :, None] != spared[:, None]).all(-1)
+        return projection(
+            states, directions(self._model, lens, tokens, layer) * unspoken[..., None]
+        )
+
+
+def projection(states: Tensor, spans: Tensor) -> Tensor:
+    """The part of each state [row, width] in its own span [row, rank, width] of unit or 0 rows."""
+    gram = spans @ spans.mT + RIDGE * torch.eye(spans.shape[1], device=spans.device)
+    return (torch.linalg.solve(gram, spans @ states[:, :, None]) * spans).sum(1)

@@ -1,1 +1,1 @@
-"""Lenses: their interface, their files, reading through them, and fitting them."""
+"""Lenses: what one is, its files, reading through it, and fitting each kind."""

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
+from forelens.decoding.engine import decode_all
+from forelens.decoding.jobs import Job
 from forelens.errors import SettingsError
-from forelens.experiments.arms import dosed_vectors, word_vectors
 from forelens.experiments.design import state_norms
-from forelens.lenses.interface import LogitLens
-from forelens.lenses.ownership import describe_lens
-from forelens.lenses.resolving import resolve_lenses
-from forelens.models.decoding import Job, decode_all
-from forelens.models.edits import Edit, Vectors
-from forelens.models.loading import load_model, model_name
+from forelens.experiments.steering import dosed_vectors, word_vectors
+from forelens.lenses.catalog import describe_lens, resolve_lenses
+from forelens.lenses.lens import LensSource, LogitLens
+from forelens.model.edits import Edit, Vectors
+from forelens.model.loading import ModelSource, Tokenizer, load_model, model_name
 from forelens.records import Question
-from forelens.study import DEFAULT_MODEL, Sampling, require_number, require_whole
+from forelens.settings import DEFAULT_MODEL, ModelSettings, Sampling, Study, checked, number
 
 Text = str | Sequence[int]
 """Raw text, or token ids such as those of `Steerer.prompt` or of a trace."""
@@ -30,7 +30,7 @@ LARGEST_DOSE = 1000
 
 @dataclass(frozen=True)
 class WordEdit:
-    """Made by a `Steerer`, and fit for any text."""
+    """An edit along a word's direction, which a `Steerer` makes and can apply to any text."""
 
     make: Callable[[Sequence[int], Sequence[int]], Edit]
     """From a text's ids, and the positions to edit."""
@@ -39,15 +39,22 @@ class WordEdit:
 
 
 class Steerer:
-    """Edits along one lens's directions. `model` and `options` are those of `load_model`.
+    """Edits along one lens's directions. The other arguments are those of `load_model`.
 
     `positions` index the text followed by what is generated, and a negative one counts back from
     the end of the text. By default, every position but the first is edited.
     """
 
-    def __init__(self, model: Any = DEFAULT_MODEL, lens: Any = "jacobian", **options: Any) -> None:
+    def __init__(
+        self,
+        model: ModelSource = DEFAULT_MODEL,
+        lens: LensSource = "jacobian",
+        *,
+        tokenizer: "Tokenizer | None" = None,
+        **settings: Unpack[ModelSettings],
+    ) -> None:
         lenses = resolve_lenses([lens], model_name(model))
-        self.model = load_model(model, **options)
+        self.model = load_model(model, tokenizer, **settings)
         self.lens = lenses[0] if lenses else LogitLens(range(self.model.blocks))
         describe_lens(self.lens, self.model)  # Refuses another model's lens.
 
@@ -102,8 +109,7 @@ class Steerer:
         seed: int = 0,
     ) -> str:
         """What the model writes after `text`. Calls with one `seed` share their random numbers."""
-        require_whole("max_new_tokens", max_new_tokens)
-        require_whole("seed", seed, least=0)
+        checked(Study, {"max_new_tokens": max_new_tokens, "seed": seed})
         ids, chat = self._ids(text), self.model.chat
         placed = None if edit is None else _placed(edit, ids, max_new_tokens)
         edits = [None, placed] if placed and placed.clamps else [placed]
@@ -112,8 +118,10 @@ class Steerer:
         return chat.vocabulary.text(t for t in branches[-1].output_ids if t not in chat.stop_ids)
 
     def score(self, text: Text, edit: WordEdit) -> pd.DataFrame:
-        """By position, from 1: the `token`, its log probability `unedited` and `edited`, and the
-        `change`. An edit at one position first shows in the token at the next.
+        """Each token's log probability, with the edit and without.
+
+        The table has `token`, `unedited`, `edited` and `change`, by position from 1. An edit at
+        one position first shows in the token at the next.
         """
         ids = self._ids(text)
         if len(ids) < 2:
@@ -127,7 +135,7 @@ class Steerer:
         return pd.DataFrame(columns | {"change": edited - unedited}, index)
 
     def _vectors(self, words: Sequence[str], layers: Indices, dose: float) -> list[Vectors]:
-        require_number("dose", dose, least=-LARGEST_DOSE, most=LARGEST_DOSE)
+        number(-LARGEST_DOSE, LARGEST_DOSE).checked("dose", dose)
         tokens = [self.model.chat.spellings(word)[0] for word in words]
         found = word_vectors(self.model, self.lens, tokens, _indices("layers", layers))
         return [found[token] for token in tokens]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from forelens.errors import InputError, SettingsError
-from forelens.inputs.cells import Row, is_blank
+from forelens.textfiles import Row, is_blank
 
 # Each role's names, in tiers from the surest down. Columns of one tier must not disagree.
 _NAMES = {

@@ -12,13 +12,12 @@ from typing import Any
 
 import pandas as pd
 
-from forelens.names import OUTPUT
-from forelens.scoring.intervals import Interval, mean_interval
-from forelens.scoring.measures import FORESIGHT, Measure
+from forelens.records import OUTPUT
+from forelens.scoring.intervals import LEAST_QUESTIONS, Effect, Interval, mean_interval
+from forelens.scoring.metrics import FORESIGHT, Measure
 from forelens.scoring.scorecard import Scorecard
-from forelens.scoring.verdicts.effects import LEAST_QUESTIONS, Effect
-from forelens.scoring.verdicts.judge import caveat, difference_claim
-from forelens.scoring.verdicts.wording import counted, figure, lens_phrase
+from forelens.scoring.verdicts import caveat, difference_claim
+from forelens.wording import counted, effect_phrase, lens_phrase
 
 _COLUMNS = [
     *("run", "lens", "against_run", "against", "metric", "horizon", "lift", "against_lift"),
@@ -28,6 +27,8 @@ _COLUMNS = [
 
 @dataclass(frozen=True)
 class RunComparison:
+    """Differences between runs, as a table and in sentences."""
+
     table: pd.DataFrame
     """run, lens, against_run, against, metric, horizon, lift, against_lift, difference, low, high,
     questions, targets, paired. Each run is set against every earlier one."""
@@ -70,7 +71,7 @@ def _lifts(scorecard: Scorecard) -> dict[tuple[str, Measure], pd.DataFrame]:
 
 
 def _lens_pairs(ours: Scorecard, theirs: Scorecard) -> Iterator[tuple[str, str]]:
-    """Namesakes with each other, and the lenses that only one run has with the other's."""
+    """The lenses to compare: those of one name, and then those that only one run has."""
     a, b = ours.chosen_layers, theirs.chosen_layers
     yield from ((lens, lens) for lens in a if lens in b)
     yield from product((lens for lens in a if lens not in b), (lens for lens in b if lens not in a))
@@ -115,6 +116,6 @@ def _sentence(row: Any, scorecard: Scorecard) -> str:
     )
     return (
         f"{difference_claim(answer, lens, against, FORESIGHT)}: the difference in lift is "
-        f"{figure(row.difference, row.low, row.high)}, {basis}."
-        f"{caveat(effect, answer, scorecard.counts['questions'])}"
+        f"{effect_phrase(row.difference, row.low, row.high)}, {basis}."
+        f"{caveat(effect, answer, scorecard.totals.questions)}"
     )

@@ -1,4 +1,4 @@
-"""Means over questions, with 95% Student t intervals.
+"""Means over questions with 95% Student t intervals, and the answers that an interval gives.
 
     mean ± t(0.975, n - 1) * sqrt(max(sample variance, least variance) / n)
 
@@ -6,20 +6,29 @@ Questions are the unit because positions in one thought are far from independent
 whose value is NaN has no figure and is left out of n. One question gives a mean but no interval.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+import math
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from forelens.scoring.arrays import ratio
-
 CONFIDENCE = 0.95
 
 Figure = TypeVar("Figure", float, np.ndarray)
 
+LEAST_QUESTIONS = 12
+# Seeing nothing is evidence only if an effect the size of the margin would have given this many.
+LEAST_HITS = 10
+
+TOO_FEW = "too few questions"
+INCONCLUSIVE = "inconclusive"
+
 
 class Interval(NamedTuple, Generic[Figure]):
+    """A mean with its 95% interval, or arrays of them."""
+
     mean: Figure
     low: Figure
     high: Figure
@@ -43,3 +52,63 @@ def mean_intervals(values: np.ndarray, least_variance: ArrayLike = 0.0) -> Inter
 def question_mean(values: np.ndarray) -> np.ndarray:
     """The mean of each column of `values[question, ...]`, or NaN if no question has a figure."""
     return ratio(np.nansum(values, axis=0), np.count_nonzero(~np.isnan(values), axis=0))
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A lift, or a difference between two lifts, with the evidence behind it."""
+
+    mean: float
+    low: float
+    high: float
+    questions: int
+    targets: int
+    margin: float
+
+    @property
+    def inside_margin(self) -> bool:
+        return -self.margin < self.low and self.high < self.margin
+
+    @property
+    def enough_targets(self) -> bool:
+        return self.targets * self.margin >= LEAST_HITS
+
+    @property
+    def beats_zero(self) -> bool:
+        return self.low > 0
+
+    def judge_lift(self) -> str:
+        if self.questions < LEAST_QUESTIONS:
+            return TOO_FEW
+        if self.beats_zero:
+            return "yes"
+        if (self.inside_margin or self.high < 0) and self.enough_targets:
+            return "no"
+        return INCONCLUSIVE
+
+    def judge_difference(self, *, either_beats_floor: bool = True) -> str:
+        if self.questions < LEAST_QUESTIONS:
+            return TOO_FEW
+        if not either_beats_floor:
+            return "neither beats its floor"
+        if self.beats_zero:
+            return "better"
+        if self.high < 0:
+            return "worse"
+        return "equivalent" if self.inside_margin and self.enough_targets else INCONCLUSIVE
+
+    def growth_to_settle(self) -> float:
+        """How many times the questions would give an answer, if the mean stayed as it is."""
+        half_width, size = (self.high - self.low) / 2, abs(self.mean)
+        for_targets = LEAST_HITS / (self.margin * self.targets)
+        to_leave_zero = (half_width / size) ** 2 if size else math.inf
+        to_fit_margin = (half_width / (self.margin - size)) ** 2 if size < self.margin else math.inf
+        if self.mean > 0:
+            return min(to_leave_zero, max(to_fit_margin, for_targets))
+        return max(min(to_leave_zero, to_fit_margin), for_targets)
+
+
+def ratio(numerator: Any, denominator: Any, empty: float = np.nan) -> np.ndarray:
+    """The quotient, and `empty` where there is nothing to divide by."""
+    result = np.full(np.broadcast(numerator, denominator).shape, empty, float)
+    return np.divide(numerator, denominator, out=result, where=np.greater(denominator, 0))

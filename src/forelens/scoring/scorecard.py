@@ -1,15 +1,58 @@
-"""Everything that scoring finds in a run."""
+"""Everything that scoring finds in a run, and how it is kept in the run's folder.
 
+`summary.json` and the CSV files are for people. `scorecard/` holds every table again as Parquet,
+which gives back exactly what was written, whatever a kind or a lens is called.
+"""
+
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
+from forelens.errors import RunError
 from forelens.records import Verdict
+from forelens.store.folder import RunFolder
+from forelens.store.tables import (
+    replacing,
+    write_json,
+    write_spreadsheet,
+)
+
+_SPREADSHEETS = ("scores", "comparisons", "lags", "agreement")
+_TABLES = (*_SPREADSHEETS, "by_question")
+
+
+class Totals(NamedTuple):
+    """Those of a run's counts that sentences use."""
+
+    questions: int
+    reported: int
+    traces: int
+    graded: int
+    correct: int
+    positions: int
+    cut_off: int
+    unread: int
+
+
+SIZES = (
+    "questions",
+    "questions reported",
+    "traces",
+    "traces graded",
+    "traces correct",
+    "positions",
+)
+"""The stored counts that say how large a run is. All the others count something left out."""
+_TOTAL_KEYS = (*SIZES, "traces cut off", "traces with no eligible position")
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The outcome of `steering` or `thinking`."""
+    """The outcome of one experiment."""
 
     effects: pd.DataFrame
     """experiment, condition, direction, dose, outcome, value, low, high, trials, questions."""
@@ -21,6 +64,8 @@ class Findings:
 
 @dataclass(frozen=True)
 class Scorecard:
+    """A run's tables, chosen layers, verdicts and counts."""
+
     scores: pd.DataFrame
     """lens, layer, split, kind, metric, horizon, value, floor, lift, low, high, positions,
     questions, targets, chosen. `chosen` marks the rows at the layer chosen for that lens and
@@ -48,3 +93,57 @@ class Scorecard:
     """The "published" and "foresight" margins that the verdicts used."""
     question_digests: dict[str, str] = field(default_factory=dict)
     """Question id to a digest of its text, by which runs are paired."""
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(*(self.counts[key] for key in _TOTAL_KEYS))
+
+
+def write_scorecard(folder: RunFolder, scorecard: Scorecard) -> None:
+    effects = {name: findings.effects for name, findings in scorecard.experiments.items()}
+    tables = {name: getattr(scorecard, name) for name in _TABLES} | effects
+    # The summary is written last. Without it, tables that are half old and half new aren't read.
+    (folder.path / "summary.json").unlink(missing_ok=True)
+    for name, table in tables.items():
+        with replacing(_parquet(folder, name)) as partial:
+            table.to_parquet(partial, compression="zstd")
+    for name in (*_SPREADSHEETS, *effects):
+        write_spreadsheet(folder.path / f"{name}.csv", tables[name])
+    experiments = {name: _summary(findings) for name, findings in scorecard.experiments.items()}
+    write_json(folder.path / "summary.json", _summary(scorecard) | {"experiments": experiments})
+
+
+def read_scorecard(folder: RunFolder) -> Scorecard:
+    folder.read_manifest()
+    try:
+        summary = json.loads((folder.path / "summary.json").read_text(encoding="utf-8-sig"))
+        summary["unread_traces"] = [tuple(key) for key in summary["unread_traces"]]
+        summary["experiments"] = {
+            name: Findings(pd.read_parquet(_parquet(folder, name)), **_fields(findings))
+            for name, findings in summary["experiments"].items()
+        }
+        tables = {name: pd.read_parquet(_parquet(folder, name)) for name in _TABLES}
+        return Scorecard(**tables, **_fields(summary))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
+        raise RunError(
+            f"The scores in {folder.path} are missing or damaged. "
+            f"Run `forelens report {folder.path}` to make them again."
+        ) from error
+
+
+def _parquet(folder: RunFolder, name: str) -> Path:
+    return folder.path / "scorecard" / f"{name}.parquet"
+
+
+def _summary(record: Scorecard | Findings) -> dict[str, Any]:
+    """Everything but the tables, as JSON values."""
+    fields = {k: v for k, v in vars(record).items() if not isinstance(v, pd.DataFrame)}
+    verdicts = [
+        {name: None if pd.isna(value) else value for name, value in vars(verdict).items()}
+        for verdict in record.verdicts
+    ]
+    return {"verdicts": verdicts} | {k: v for k, v in fields.items() if k != "verdicts"}
+
+
+def _fields(summary: dict[str, Any]) -> dict[str, Any]:
+    return summary | {"verdicts": [Verdict(**verdict) for verdict in summary["verdicts"]]}

@@ -21,9 +21,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forelens.runs.vocabulary import Vocabulary
-from forelens.scoring.stop_words import STOP_WORDS
-from forelens.study import FORESIGHT_LAGS
+from forelens.records import Vocabulary
+from forelens.settings import FORESIGHT_LAGS
+
+_BY_ROLE = {
+    "articles and quantifiers": """the all any both each either enough every few less least many
+        more most much neither none other others another own same several some such""",
+    "pronouns": """you your yours yourself yourselves him his himself she her hers herself its
+        itself our ours ourselves they them their theirs themselves mine myself this that these
+        those anyone anything everyone everything someone something nothing""",
+    "question words": "what which who whom whose when where why how whether whatever",
+    "prepositions": """about above across after against along among around before behind below
+        beside between beyond down during except for from inside into near off onto out outside
+        over per since than through throughout toward towards under until upon via with within
+        without""",
+    "conjunctions": "and but nor yet because although though unless whereas while",
+    "auxiliaries": """are was were been being has have had having does did doing done can cannot
+        could may might must shall should will would let""",
+    "stems of contractions": """aren isn wasn weren hasn haven hadn don doesn didn couldn
+        shouldn wouldn""",
+    "adverbs": """not again already also always else even ever here there hence however just
+        maybe never now often once only perhaps quite rather really still then therefore thus too
+        very""",
+    "fillers": "yes okay hmm well",
+}
+
+STOP_WORDS = frozenset(word for words in _BY_ROLE.values() for word in words.split())
 
 _LATIN_FRAGMENT = re.compile("[a-z\u00aa-\u02af\u1e00-\u1eff]{1,2}")
 _UNSPACED_SCRIPT = re.compile(
@@ -34,7 +57,7 @@ _UNSPACED_SCRIPT = re.compile(
 )
 
 
-class Debuts(NamedTuple):
+class FirstOccurrences(NamedTuple):
     """Where each distinct word of a text first appears. Sorted by word."""
 
     word: np.ndarray
@@ -84,7 +107,7 @@ class Words:
         starts[1:] |= ~self._ends_inside_word[tokens[:-1]]
         return starts & self.has_content[tokens]
 
-    def debuts(self, ids: Sequence[int] | np.ndarray) -> Debuts:
+    def first_occurrences(self, ids: Sequence[int] | np.ndarray) -> FirstOccurrences:
         tokens = np.asarray(ids, np.int32)
         word, seen_at, which = np.unique(
             self.of_token[tokens], return_index=True, return_inverse=True
@@ -92,13 +115,13 @@ class Words:
         content = np.flatnonzero(self.content_mask(tokens))
         written_at = np.full(len(word), len(tokens))
         np.minimum.at(written_at, which[content], content)
-        return Debuts(word, seen_at, written_at)
+        return FirstOccurrences(word, seen_at, written_at)
 
     def targets(
         self, ids: Sequence[int] | np.ndarray, position: int, lags: range = FORESIGHT_LAGS
     ) -> dict[int, int]:
         """Each target's word id, to the lag at which it is first written. Soonest first."""
-        word, written_at = self.debuts(ids).targets(position, lags, len(ids))
+        word, written_at = self.first_occurrences(ids).targets(position, lags, len(ids))
         return dict(zip(word.tolist(), (written_at - position).tolist(), strict=True))
 
 

@@ -1,1 +1,1 @@
-"""Where traces come from: the model thinks, or they are imported."""
+"""Where thoughts come from: generated here, or imported."""

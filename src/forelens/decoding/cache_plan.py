@@ -1,0 +1,118 @@
+"""Pick the KV cache that suits a model, and size it from the free memory."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from forelens.console import notify
+from forelens.decoding.kv_cache import (
+    Cache,
+    Demand,
+    Feed,
+    Hooks,
+    PagedCache,
+    PlainCache,
+    Prefix,
+    pages_wanted,
+)
+from forelens.decoding.paged_attention import PAGE, BagStep, PagedStep, pages_for
+from forelens.model.device import free_bytes, is_out_of_memory
+from forelens.model.model import Model
+
+# The share of the free memory that a cache may take. The rest is for the steps' own work.
+CACHE_SHARE = 0.6
+
+_plans: WeakKeyDictionary[Model, "CachePlan"] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """Which KV cache and attention kernel a model decodes with."""
+
+    layout: list[Tensor] | None
+    """A sample of each layer's keys; None where the model needs transformers' own cache."""
+    kernel: type[PagedStep] = BagStep
+    graphs: bool = False
+    decodes: bool = True
+    """False if no cache reproduces the model, which can then only be read."""
+
+    def tokens_for(self, demands: Sequence[Demand]) -> int:
+        """How large a cache must be for these jobs to finish side by side."""
+        if self.layout is None:
+            return sum(each.rows for each in demands) * max(each.most for each in demands)
+        return PAGE * sum(pages_wanted(each, pages_for(each.most)) + each.rows for each in demands)
+
+    def affordable_tokens(self, model: Model) -> int:
+        if self.layout is None:
+            most_bytes_each = 2 * model.blocks * model.width * model.dtype.itemsize
+            # Growing and reordering a plain cache copies it.
+            return free_bytes(model.device) // (2 * most_bytes_each)
+        bytes_each: Counter[torch.device] = Counter()
+        for keys in self.layout:
+            bytes_each[keys.device] += 2 * keys[0, :, 0].nbytes
+        return min(int(CACHE_SHARE * free_bytes(on)) // each for on, each in bytes_each.items())
+
+    def build(self, model: Model, tokens: int) -> Cache:
+        return PlainCache(model, tokens) if self.layout is None else self.paged(model, tokens)
+
+    def paged(self, model: Model, tokens: int) -> PagedCache:
+        assert self.layout is not None
+        return PagedCache(model, tokens, self.layout, self.kernel, graphs=self.graphs)
+
+
+def plan_cache(model: Model) -> CachePlan:
+    """The quickest cache that has reproduced the model's own states on this device."""
+    if model not in _plans:
+        _plans[model] = _checked_plan(model)
+    return _plans[model]
+
+
+@torch.no_grad()
+def _checked_plan(model: Model) -> CachePlan:
+    model.unwire()
+    ids = tuple(model.probe_ids(min(PAGE + 3, model.chat.context or PAGE)))
+    computed = DynamicCache() if model.anatomy.routes.paged_cache else None
+    plain = model.forward(model.padded([ids]), computed)[0]
+    if computed is not None:
+        model.rewire(fuse_blocks=True)
+        for plan in paged_plans(model, [layer.keys[:, :, :1].clone() for layer in computed.layers]):
+            if _reproduces(model, plan, ids, plain):
+                return plan
+            instead = "transformers' own cache" if plan.kernel is BagStep else "a plainer kernel"
+            notify(f"The fast decoding step did not reproduce this model; using {instead}.")
+    model.rewire(fuse_blocks=False)
+    # There is nothing to fall back on, so rounding gets a wide margin.
+    decodes = _reproduces(model, CachePlan(None), ids, plain, half_precision_error=0.5)
+    return CachePlan(None, decodes=decodes)
+
+
+def paged_plans(model: Model, layout: list[Tensor]) -> Iterator[CachePlan]:
+    """The quickest first."""
+    if all(keys.is_cuda for keys in layout) and find_spec("triton"):
+        from forelens.decoding.triton_attention import TritonStep
+
+        spread = len({model.device, *model.anatomy.block_devices}) > 1
+        yield CachePlan(layout, TritonStep, model.anatomy.routes.cuda_graphs and not spread)
+    yield CachePlan(layout)
+
+
+def _reproduces(
+    model: Model, plan: CachePlan, ids: tuple[int, ...], plain: Tensor, **tolerance: float
+) -> bool:
+    lengths = [len(ids) - 1, 3]
+    try:
+        cache = plan.build(model, 4 * PAGE)
+        list(cache.add([Prefix(ids[:length], [slot]) for slot, length in enumerate(lengths)]))
+        feeds = [Feed(slot, length, [ids[length]]) for slot, length in enumerate(lengths)]
+        stepped = cache.step(feeds, Hooks.NONE)
+    except Exception as error:  # Triton's compiler raises classes of its own.
+        if is_out_of_memory(error):
+            raise
+        return False
+    return model.agree(stepped, plain[lengths], **tolerance)

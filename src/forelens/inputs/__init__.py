@@ -1,1 +1,0 @@
-"""What the readers of users' questions, traces and corpora share."""

@@ -1,1 +1,0 @@
-"""Fit a Jacobian or a tuned lens to a model, on a corpus of plain text."""

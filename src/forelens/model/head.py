@@ -1,0 +1,229 @@
+"""From states to tokens: logits = cap(scale · (W · norm(h) + b)), in fp32.
+
+Ranking a whole vocabulary is nearly all the cost of reading. `Head.best` screens it in bfloat16,
+rescores a short list in fp32, and lengthens the list for any row where it may have been too short.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from accelerate.hooks import remove_hook_from_module
+from torch import Tensor
+
+from forelens.errors import ModelError
+from forelens.model.anatomy import Anatomy
+from forelens.model.device import (
+    has_bfloat16,
+    linear,
+    packed,
+    retry_smaller,
+    rows_that_fit,
+    widens_products,
+)
+
+# A short list for the best k tokens has 2k and this many more.
+SPARE_CANDIDATES = 12
+# How many of the likeliest next tokens are rescored, where the others stay in bfloat16.
+RESCORED = 32
+# How many times its worst seen error the screen is assumed to have made on an unseen token.
+ERROR_MARGIN = 2
+VOCABULARY_CHUNK = 16384
+
+
+class Head:
+    """The model's final norm and unembedding."""
+
+    def __init__(self, anatomy: Anatomy, tokens: int) -> None:
+        """Rows of the head past the tokenizer's `tokens` are padding, and are never ranked."""
+        self.weight = anatomy.head.weight[:tokens]
+        # A GPU multiplies far faster by a round number of rows, so products keep the padding.
+        self._padded_weight = anatomy.head.weight
+        bias = anatomy.head.bias
+        self.bias = None if bias is None else bias[:tokens].float()
+        self.device = self.weight.device
+        self.tokens, self.width = self.weight.shape
+        # In a model spread over devices, the norm's hook would send states away from the copy.
+        norm = remove_hook_from_module(copy.deepcopy(anatomy.norm))
+        self._norm = norm.to(self.device, torch.float32)
+        config = anatomy.config
+        self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(
+            config, "logits_scaling", 1
+        )
+        self.cap = getattr(config, "final_logit_softcapping", None)
+
+    def normalise(self, states: Tensor) -> Tensor:
+        return self._norm(states.to(self.device, torch.float32)).to(self.device)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[row, token] from residual states [row, width]."""
+        return self.finish(self._project(self.normalise(states)))
+
+    def next_token_logits(self, normed: Tensor, also: Tensor | None = None) -> Tensor:
+        """Logits from the final norm's output, as exact as sampling and scoring need them.
+
+        For a bfloat16 model on a CPU, the likeliest tokens and the one in `also` [row] are exact,
+        and the rest are rounded as the model's own head rounds them.
+        """
+        normed = normed.to(self.device)
+        if widens_products(self.weight):
+            scores = torch.mm(
+                normed.to(self.weight), self._padded_weight.T, out_dtype=torch.float32
+            )
+            scores = scores[:, : self.tokens]
+            return self.finish(scores if self.bias is None else scores + self.bias)
+        if self.weight.dtype != torch.bfloat16 or self._screen_weight is None:
+            return self.finish(self._project(normed.float()))
+        screened = self._screen(normed)
+        ids = largest(screened, RESCORED)[1]
+        ids = ids if also is None else torch.cat([ids, also[:, None]], 1)
+        return self.finish(screened.float().scatter_(1, ids, self._rescore(normed.float(), ids)))
+
+    def log_probs(self, normed: Tensor, tokens: Sequence[int]) -> list[float]:
+        """Of each row's token, given the output of the model's own final norm."""
+        rows = rows_that_fit(self.device, 12 * self.tokens, 48 if self.weight.is_cpu else 1024)
+        found = []
+        wanted = torch.tensor(tokens, device=self.device)
+        for some, ids in zip(normed.split(rows), wanted.split(rows), strict=True):
+            found.append(self.next_token_logits(some, ids).log_softmax(-1).gather(1, ids[:, None]))
+        require_finite(log_probs := torch.cat(found))
+        return log_probs[:, 0].tolist()
+
+    def finish(self, scores: Tensor) -> Tensor:
+        """Scale and cap the head's plain output."""
+        scores = scores if self.scale == 1 else scores * self.scale
+        return torch.tanh(scores / self.cap) * self.cap if self.cap else scores
+
+    def top(self, states: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """`best` for residual states."""
+        return self.best(self.normalise(states), k)
+
+    def best(self, normed: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` best logits and their ids [row, k], ranked as in fp32; ties go to lower ids."""
+        normed, listed = normed.to(self.device, torch.float32), 2 * k + SPARE_CANDIDATES
+
+        def in_chunks(rows: int) -> list[tuple[Tensor, Tensor]]:
+            return [self._best(chunk, k, listed) for chunk in normed.split(rows)]
+
+        # On a CPU, logits that stay in the cache matter more than a long product.
+        most = 120 if self.device.type == "cpu" else 4096
+        bytes_each = 6 * self.tokens + 6 * listed * self.width
+        chunks = retry_smaller(in_chunks, rows_that_fit(self.device, bytes_each, most))
+        scores, ids = (torch.cat(part) for part in zip(*chunks, strict=True))
+        require_finite(scores)
+        return self.finish(scores), ids
+
+    def ranks(self, normed: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
+        """Ranks from 1 and log probabilities [row, word], in fp32 over the whole vocabulary.
+
+        `words` is [row, word, spelling], in token ids. A word counts as its best spelling.
+        """
+        normed, words = normed.to(self.device, torch.float32), words.to(self.device)
+        scores = self._rescore(normed, words.flatten(1)).view(words.shape)
+        own, spelling = (scores if self.bias is None else scores + self.bias[words]).max(-1)
+        token = words.gather(2, spelling[:, :, None])[:, :, 0]
+        above, totals = torch.zeros_like(token), []
+        # The head goes by in parts, each converted once for all rows and used while it is cached.
+        size = 2048 if self.device.type == "cpu" else VOCABULARY_CHUNK
+        for start in range(0, self.tokens, size):
+            part = slice(start, start + size)
+            bias = None if self.bias is None else self.bias[part]
+            scores = linear(normed, self.weight[part].float(), bias)
+            for word in range(words.shape[1]):
+                higher = scores > own[:, word, None]
+                # Two products may round a token's own logit differently.
+                place = token[:, word, None] - start
+                inside = (place >= 0) & (place < scores.shape[1])
+                itself = higher.gather(1, place * inside) & inside
+                above[:, word] += higher.sum(1, dtype=torch.int32) - itself[:, 0].int()
+            totals.append(self.finish(scores).logsumexp(1))
+        log_probs = self.finish(own) - torch.stack(totals).logsumexp(0)[:, None]
+        require_finite(log_probs)
+        return above + 1, log_probs
+
+    def gained_rows(self, ids: Tensor) -> Tensor:
+        """The head's rows times the final norm's gain: what a token reads from the last state."""
+        return self.weight[ids.to(self.device)].float() * self._gain
+
+    @cached_property
+    def _gain(self) -> Tensor:
+        # Alternating signs have mean 0 and norm to themselves, whichever way the gain is stored.
+        signs = 1.0 - 2.0 * (torch.arange(self.width, device=self.device) % 2)
+        plus, minus = self.normalise(1e3 * torch.stack([signs, -signs]))
+        return (plus - minus) / 2 * signs
+
+    @cached_property
+    def _packed_weight(self) -> Tensor:
+        return packed(self.weight)
+
+    @cached_property
+    def _screen_weight(self) -> Tensor | None:
+        if not has_bfloat16(self.device) or self.bias is not None:
+            return None
+        return packed(self._padded_weight.bfloat16())
+
+    def _project(self, normed: Tensor) -> Tensor:
+        if self.weight.dtype == torch.float32:
+            weight = self.weight if normed.requires_grad else self._packed_weight
+            return linear(normed, weight, self.bias)
+        parts = [linear(normed, rows.float()) for rows in self.weight.split(VOCABULARY_CHUNK)]
+        return torch.cat(parts, -1) + (0 if self.bias is None else self.bias)
+
+    def _screen(self, normed: Tensor) -> Tensor:
+        assert self._screen_weight is not None
+        return linear(normed.bfloat16(), self._screen_weight)[:, : self.tokens]
+
+    def _rescore(self, normed: Tensor, ids: Tensor) -> Tensor:
+        rows = self.weight.index_select(0, ids.flatten()).float().view(*ids.shape, -1)
+        return torch.bmm(normed[:, None], rows.mT)[:, 0]
+
+    def _best(
+        self, normed: Tensor, k: int, listed: int, screened: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if self._screen_weight is None or 8 * listed > self.tokens:
+            return ranked(*largest(self._project(normed), listed), k)
+        screened = self._screen(normed) if screened is None else screened
+        rough, ids = largest(screened, listed)
+        exact = self._rescore(normed, ids)
+        scores, ids = ranked(exact, ids, k)
+        error = (exact - rough).abs().amax(-1)
+        doubtful = (scores[:, -1] <= rough[:, -1] + ERROR_MARGIN * error).nonzero()[:, 0]
+        # A few rows at a time, as each now gathers four times as much of the head.
+        for rows in doubtful.split(max(1, len(normed) // 4)) if len(doubtful) else ():
+            scores[rows], ids[rows] = self._best(normed[rows], k, 4 * listed, screened[rows])
+        return scores, ids
+
+
+def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k)`, searching only the groups of tokens that have the `k` largest maxima."""
+    rows, tokens = scores.shape
+    # Both searches are then about as long. A group is strided, so that maxima are vectorised.
+    size = 2 ** int(math.log2(max(1, tokens / k)) / 2 + 0.2)
+    if size < 4:
+        return scores.topk(min(k, tokens))
+    groups = tokens // size
+    whole = groups * size
+    maxima = scores[:, :whole].unflatten(1, (size, groups)).amax(1)
+    members = torch.arange(0, whole, groups, device=scores.device)
+    ids = (maxima.topk(k, sorted=False).indices[:, :, None] + members).flatten(1)
+    ids = torch.cat([ids, torch.arange(whole, tokens, device=scores.device).expand(rows, -1)], 1)
+    best = scores.gather(1, ids).topk(k)
+    return best.values, ids.gather(1, best.indices)
+
+
+def ranked(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The best `k` of these candidates, with ties going to the lower id."""
+    ids, by_id = ids.sort(-1)
+    scores, order = scores.gather(1, by_id).sort(dim=-1, descending=True, stable=True)
+    return scores[:, :k], ids.gather(1, order[:, :k])
+
+
+def require_finite(values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise ModelError(
+            "The model or a lens gave values that are not finite. If the dtype is float16, use "
+            "--dtype float32, or bfloat16 where the device has it; otherwise check the lens and "
+            "any edit."
+        )

@@ -1,1 +1,0 @@
-"""Loading a model, finding its parts, prompting it, decoding and editing."""

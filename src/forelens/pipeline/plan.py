@@ -1,0 +1,203 @@
+"""Work out what a run has to do, and refuse what it can't, before any weights are loaded."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from forelens.console import notify
+from forelens.errors import RunError
+from forelens.lenses.catalog import with_stored_lenses
+from forelens.lenses.lens import Lens
+from forelens.model.chat import Chat
+from forelens.questions.question_set import load_questions, take_evenly
+from forelens.records import Question, Trace
+from forelens.scoring.positions import eligible_positions
+from forelens.settings import Study
+from forelens.store.folder import RunFolder
+from forelens.store.manifest import Manifest
+from forelens.store.resume import (
+    joined_questions,
+    joined_study,
+    stored_keys,
+    stored_traces,
+    with_kept_settings,
+    would_mix,
+)
+from forelens.store.tables import TRACE_KEY, to_records
+from forelens.traces.generating import with_defaults
+from forelens.traces.importing import import_traces
+
+SHARD_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one `forelens run` command has to do."""
+
+    study: Study
+    earlier: Manifest | None
+    """The folder's manifest, if it holds results."""
+    questions: list[Question]
+    """All of the run's, the stored ones first."""
+    to_think: list[tuple[Question, int]]
+    """Each thought that is missing: its question and sample number."""
+    imported: list[Trace]
+    """Those that are not stored yet."""
+    lenses: list[Lens]
+    notes: list[str]
+
+
+def resumed_study(folder: RunFolder, study: Study, earlier: Manifest | None) -> Study:
+    """`study` with the folder's own settings, lenses included, wherever it states none."""
+    if not folder.started:
+        return study
+    begun = folder.read_manifest()
+    if earlier is None and "model" in study.stated() and study.model != begun.study.model:
+        return study  # Nothing is stored, and the settings were chosen for another model.
+    resumed = with_kept_settings(begun.study, study)
+    if "lenses" in study.stated():
+        return resumed
+    # Those that have readings are loaded again only if there is more to read.
+    read = [lens.name for lens in earlier.lenses] if earlier else []
+    unread = [lens for lens in begun.lenses if lens.source and lens.name not in read]
+    return replace(resumed, lenses=[f"{lens.name}={lens.source}" for lens in unread])
+
+
+def plan_run(
+    folder: RunFolder, study: Study, earlier: Manifest | None, chat: Chat, lenses: Sequence[Lens]
+) -> Plan:
+    """Set the request against the folder. Anything that would mix results is refused here."""
+    questions, imported, notes = _questions_and_traces(study, chat)
+    if earlier is None:  # A model that is already loaded may bring its own.
+        study = replace(study, markers=chat.markers)
+    study = replace(study if study.traces else with_defaults(study, chat), lenses=())
+    if earlier is not None:
+        study, asked = joined_study(earlier.study, study), len(questions)
+        questions = joined_questions(_stored_questions(folder, study, chat, questions), questions)
+        if len(questions) > asked:
+            notify(f"{folder.path} holds {len(questions) - asked} more questions, which are kept.")
+            if earlier.study.questions != study.questions:
+                source = Path(earlier.study.questions or "the built-in bank").name
+                notes = [*notes, f"Some of the questions came from {source}."]
+        imported = _not_stored(folder, imported)
+
+    done, samples = stored_traces(folder), range(0 if study.traces else study.samples)
+    to_think = [(q, n) for q in questions for n in samples if (q.id, n) not in done]
+    for question, _ in to_think:
+        chat.prompt_ids(question)  # Refuses one that is too long.
+    if earlier is not None:
+        unread = {lens.name for lens in earlier.lenses}
+        if not (to_think or imported):
+            shards = missing_readings(folder, list(unread), study.reach)
+            unread = {name for shard in shards for name in shard.lenses}
+        lenses = with_stored_lenses(earlier, lenses, unread)
+    return Plan(study, earlier, questions, to_think, imported, list(lenses), notes)
+
+
+def _questions_and_traces(
+    study: Study, chat: Chat
+) -> tuple[list[Question], list[Trace], list[str]]:
+    """The questions asked for, their imported traces, and what reading them assumed."""
+    questions, notes = None, []
+    if study.questions or not study.traces:
+        found = load_questions(study.questions, columns=study.columns, sheet=study.sheet)
+        questions, notes = found.questions, found.notes
+        if study.questions:
+            roles = ", ".join(f"{role} from {column}" for role, column in found.mapping.items())
+            notify(f"Read {len(questions):,} questions: {roles}.")
+    traces: list[Trace] = []
+    if study.traces:
+        imported = import_traces(study.traces, chat, questions)
+        questions, traces, notes = imported.questions, imported.traces, notes + imported.notes
+    taken = take_evenly(questions or [], study.limit)
+    ids = {question.id for question in taken}
+    return taken, [trace for trace in traces if trace.question_id in ids], notes
+
+
+def earlier_run(folder: RunFolder) -> Manifest | None:
+    """The folder's manifest, if it holds results, with the lenses that have readings.
+
+    Settings can change until the first result is stored. Damaged shards are set aside here.
+    """
+    if not folder.started:
+        return None
+    for shards in folder.all_shards():
+        shards.set_aside_torn()
+    if not any(shards.files() for shards in folder.all_shards()):
+        return None
+    manifest, read = folder.read_manifest(), stored_keys(folder.readings, ["lens"])
+    return replace(manifest, lenses=[lens for lens in manifest.lenses if (lens.name,) in read])
+
+
+def _stored_questions(
+    folder: RunFolder, study: Study, chat: Chat, requested: list[Question]
+) -> list[Question]:
+    """The run's questions. If their file is lost, those `requested`, if the prompts agree."""
+    with suppress(RunError):
+        return folder.read_questions()
+    by_id = {question.id: question for question in requested}
+    for trace in folder.read_traces():
+        question = by_id.get(trace.question_id)
+        # An imported trace has a prompt of its own, and is compared with its source instead.
+        if question is None or not (
+            study.traces or tuple(chat.prompt_ids(question)) == trace.prompt_ids
+        ):
+            raise RunError(
+                f"The questions in {folder.path} are missing or damaged, and its question "
+                f"{trace.question_id} is not among those asked now. Ask all of the run's "
+                "questions, as they were, or use another --out."
+            )
+    return requested
+
+
+def _not_stored(folder: RunFolder, imported: Sequence[Trace]) -> list[Trace]:
+    stored = {trace.key: trace for trace in folder.read_traces()} if imported else {}
+    for trace in imported:
+        if stored.get(trace.key, trace) != trace:
+            raise would_mix(
+                f"the trace of question {trace.question_id} is not the one that this run holds",
+                "Use another --out.",
+            )
+    return [trace for trace in imported if trace.key not in stored]
+
+
+class ReadingShard(NamedTuple):
+    """Some traces, and the lenses that have yet to read them."""
+
+    traces: list[Trace]
+    lenses: tuple[str, ...]
+
+
+def missing_readings(
+    folder: RunFolder, lenses: Sequence[str], reach: int
+) -> Iterator[ReadingShard]:
+    """The traces that some lens has not read.
+
+    Shards are cut from all the traces in a fixed order, so a resumed run batches them as an
+    unbroken one does, and rounds alike.
+    """
+    done = stored_keys(folder.readings, [*TRACE_KEY, "lens"])
+    for traces in _runs_of_tokens(folder.traces.read()):
+        lacking = defaultdict(list)
+        for trace in traces:
+            names = tuple(name for name in lenses if (*trace.key, name) not in done)
+            if names and eligible_positions(trace, reach):
+                lacking[names].append(trace)
+        yield from (ReadingShard(some, names) for names, some in lacking.items())
+
+
+def _runs_of_tokens(table: pa.Table | None) -> Iterator[list[Trace]]:
+    if table is None:
+        return
+    table = table.sort_by([("question_id", "ascending"), ("sample", "ascending")])
+    start = tokens = 0
+    for end, length in enumerate(table["thought_end"].to_pylist(), 1):
+        tokens += length
+        if tokens >= SHARD_TOKENS or end == len(table):
+            yield to_records(table[start:end], Trace)
+            start, tokens = end, 0

@@ -1,1 +1,0 @@
-"""From rows, and the role of each column, to questions. `rows` puts the parts together."""

@@ -1,1 +1,0 @@
-"""From a file of any supported format to rows of named cells. `files` chooses the reader."""

@@ -1,0 +1,105 @@
+"""A set of questions: load the bank or a file, take a share of it, and split it into halves.
+
+A file goes through `formats` (rows of cells), `columns` (each column's role) and `building`.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from forelens.errors import InputError
+from forelens.hub import local_path
+from forelens.questions.building import build_questions
+from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, quoted
+from forelens.questions.formats import read_rows
+from forelens.records import REPORT, SELECT, Question
+from forelens.seeds import seed_for
+from forelens.textfiles import Notes, is_blank
+
+BANK = Path(__file__).with_name("bank.jsonl")
+
+_HALVES = (SELECT, REPORT)
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    """Questions, with how their file was read."""
+
+    questions: list[Question]
+    mapping: dict[str, str]
+    """Role (such as "answer") to the column that was read for it."""
+    notes: list[str]
+    """Every assumption, and a count of everything skipped."""
+
+
+def load_questions(
+    source: str | Path | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    sheet: str | None = None,
+) -> QuestionSet:
+    """Read a file or an hf:// path. None is the built-in bank.
+
+    `columns` maps roles to column names, where the file's own names don't tell; "none" leaves a
+    role unfilled. `sheet` picks a workbook's sheet.
+    """
+    named, notes = columns or {}, Notes()
+    check_roles(named)
+    path = BANK if source is None else local_path(source, InputError)
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, not a question file. A run's folder goes after --out."
+        )
+    rows = read_rows(path, sheet, named, notes)
+    if all(is_blank(cell) for row in rows for cell in row.cells.values()):
+        raise InputError(f"{path} holds no questions. Check that it is the right file.")
+    roles = assign_roles(rows, named, path)
+    questions = build_questions(rows, roles, path, notes)
+    if not questions:
+        raise InputError(f"The question column of {path} is empty. Use --question-column.")
+    if source is not None:
+        _note_roles(roles, column_names(rows), notes)
+    mapping = {role: ", ".join(names) for role, names in roles.items()}
+    return QuestionSet(questions, mapping, notes.sentences())
+
+
+def _note_roles(roles: Roles, names: list[str], notes: Notes) -> None:
+    if "context" in roles:
+        notes.add("The context is shown before each question. --context-column none hides it.")
+    if "distractors" in roles:
+        notes.add("The right and wrong answers were shuffled into lettered options.")
+    if "id" not in roles:
+        notes.add("There is no id column, so the questions are numbered in order.")
+    used = {name for columns in roles.values() for name in columns}
+    if unused := [name for name in names if name not in used]:
+        notes.add(f"Columns not used: {quoted(unused)}.")
+
+
+def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Question]:
+    """An even share of each kind, in file order. A larger limit includes a smaller one's."""
+    ranks = _ranks_within_kind(questions)
+    dealt = sorted(range(len(questions)), key=ranks.__getitem__)
+    return [questions[index] for index in sorted(dealt[:limit])]
+
+
+def split_halves(questions: Sequence[Question], seed: int) -> dict[str, str]:
+    """Each question's half, by id: "select" or "report". New questions move no others.
+
+    Within a kind, a seeded coin sends each consecutive pair to opposite halves.
+    """
+    halves = {}
+    for question, rank in zip(questions, _ranks_within_kind(questions), strict=True):
+        coin = seed_for("halves", seed, question.kind, rank // 2)
+        halves[question.id] = _HALVES[(coin + rank) % 2]
+    return halves
+
+
+def _ranks_within_kind(questions: Sequence[Question]) -> list[int]:
+    """For each question, how many of its kind come before it."""
+    seen: Counter[str] = Counter()
+    ranks = []
+    for question in questions:
+        ranks.append(seen[question.kind])
+        seen[question.kind] += 1
+    return ranks

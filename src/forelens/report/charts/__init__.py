@@ -1,1 +1,0 @@
-"""Charts: Vega-Lite specifications, drawn once for the page and for export."""

@@ -1,0 +1,205 @@
+"""What the page, the charts and the terminal all show: the same figures, facts and colours."""
+
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import PureWindowsPath
+
+import pandas as pd
+
+from forelens.experiments.base import experiment
+from forelens.records import ALL_KINDS, LOGIT, REPORT, Verdict
+from forelens.scoring.metrics import RAW_AT_24, RECALL_METRICS, Measure
+from forelens.scoring.readouts import BASELINES
+from forelens.scoring.scorecard import SIZES, Findings, Scorecard, Totals
+from forelens.scoring.verdicts import TOPICS
+from forelens.settings import Study
+from forelens.store.manifest import LensRecord, Manifest
+from forelens.wording import MISSING, REASONING, capitalised, counted, figure
+
+SLIDER_METRICS = ("raw", "skip_next")
+
+_LENSES = ("jacobian", LOGIT)
+
+_VERIFIED = {
+    "weights": "checked against this model’s weights",
+    "name": "matched to this model by name only",
+    "unverified": "unverified: nothing shows that it belongs to this model",
+}
+# The folders of an absolute path within a sentence.
+_FOLDERS = re.compile(r"""(?<![^\s("'=])(?:~?/|[A-Za-z]:[\\/])(?:[^\s/\\]+[/\\])+""")
+
+# After Okabe and Ito.
+_HUES = ("#2f83c5", "#e08e00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b5a818", "#8f6bd1")
+_USUAL = dict(zip(("jacobian", "logit", "tuned"), _HUES, strict=False))
+_CONTROLS = {name: baseline.shade for name, baseline in BASELINES.items()} | {
+    # `random` is drawn beside each of the other two, which never meet.
+    "unrelated": "#68707b",
+    "random": "#a6acb4",
+    "none": "#68707b",
+}
+
+Palette = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Topic:
+    """A question, with the verdicts that answer it."""
+
+    question: str
+    main: list[Verdict]
+    secondary: list[Verdict]
+    """Those on the recall metrics, which a readout can win without seeing ahead."""
+
+
+def headline_scores(scorecard: Scorecard) -> pd.DataFrame:
+    """The scores that lead a report: all kinds together, on the reported half, at chosen layers."""
+    scores = scorecard.scores
+    return scores[scores["chosen"] & (scores["split"] == REPORT) & (scores["kind"] == ALL_KINDS)]
+
+
+def all_verdicts(scorecard: Scorecard) -> list[Verdict]:
+    """The study's verdicts, and then each experiment's."""
+    parts = [scorecard.verdicts, *(each.verdicts for each in scorecard.experiments.values())]
+    return list(dict.fromkeys(verdict for part in parts for verdict in part))
+
+
+def by_topic(verdicts: Sequence[Verdict], experiments: Iterable[str]) -> list[Topic]:
+    """The verdicts under the questions that they answer: the study's, or these experiments'."""
+    questions = ChainMap(TOPICS, *(dict(experiment(name).topics) for name in experiments))
+    topics: dict[str, Topic] = {}
+    for verdict in verdicts:
+        question = questions.get(verdict.topic, verdict.topic.capitalize())
+        topic = topics.setdefault(question, Topic(question, [], []))
+        (topic.secondary if verdict.metric in RECALL_METRICS else topic.main).append(verdict)
+    return list(topics.values())
+
+
+def published_table(scorecard: Scorecard) -> pd.DataFrame:
+    """The published Qwen3-8B figures, beside those of a run of the same design."""
+    scores = headline_scores(scorecard)
+    raw, skip_next = RAW_AT_24.rows(scores), Measure("skip_next", 48).rows(scores)
+    kinds = RAW_AT_24.rows(scorecard.scores)
+    kinds = kinds[kinds["chosen"] & (kinds["split"] == REPORT)]
+    rows = [
+        ("Raw recall (ours at horizon 24)", "about 0.88: Jacobian 0.87, logit 0.86", *_ours(raw)),
+        ("Its floor", "0.15", *_ours(raw, "floor")),
+        ("Next token excluded, horizon 48", "0.41", *_ours(skip_next)),
+        ("Its floor", "not measured", *_ours(skip_next, "floor")),
+        ("Jacobian’s lead on that, from horizon 8", "0 to 0.025", _lead(scores), ""),
+        ("Arithmetic, horizon 24", "0.83", *_ours(kinds[kinds["kind"] == "arithmetic"])),
+        ("Multi-hop, horizon 24", "0.93", *_ours(kinds[kinds["kind"] == "multi-hop"])),
+    ]
+    return pd.DataFrame(rows, columns=["figure", "published, Qwen3-8B", *_LENSES])
+
+
+def _ours(rows: pd.DataFrame, column: str = "value") -> list[str]:
+    values = rows.set_index("lens")[column]
+    return [figure(values.get(lens)) for lens in _LENSES]
+
+
+def _lead(scores: pd.DataFrame) -> str:
+    """The range of the Jacobian lens's lead, in recall as published, and not in lift."""
+    rows = scores[(scores["metric"] == "skip_next") & (scores["horizon"] >= 8)]
+    values = rows.pivot(index="horizon", columns="lens", values="value").reindex(columns=_LENSES)
+    leads = (values[_LENSES[0]] - values[LOGIT]).dropna()
+    return MISSING if leads.empty else f"{figure(leads.min())} to {figure(leads.max())}"
+
+
+def run_facts(manifest: Manifest, scorecard: Scorecard) -> dict[str, list[str]]:
+    study, model, totals = manifest.study, manifest.model, scorecard.totals
+    revision = f", revision {model.revision[:10]}" if model.revision else ""
+    return {
+        "Model": [
+            f"{without_folders(model.name)}{revision}: {counted(model.blocks, 'block')}, "
+            f"{model.dtype} on {model.device}"
+        ],
+        "Lenses": [_lens(lens, scorecard.chosen_layers[lens.name]) for lens in manifest.lenses],
+        "Questions": [
+            f"{totals.questions:,} from {_source(study)}. {totals.reported:,} are "
+            "reported here; the other half chose each lens’s layer."
+        ],
+        "Thoughts": [
+            f"{counted(totals.traces, 'trace')} of {REASONING[model.reasoning]}, read at "
+            f"{counted(totals.positions, 'position')}. {accuracy(totals)}",
+            _sampling(study),
+        ],
+        "Left out or flagged": left_out(scorecard.counts) or ["Nothing"],
+        "Notes": [_scrubbed(note, study) for note in (*manifest.notes, *scorecard.notes)],
+    }
+
+
+def experiment_facts(findings: Findings, study: Study) -> dict[str, list[str]]:
+    notes = [_scrubbed(note, study) for note in findings.notes]
+    return {"Left out": left_out(findings.counts), "Notes": notes}
+
+
+def left_out(counts: Mapping[str, int]) -> list[str]:
+    return [
+        f"{capitalised(phrase)}: {count:,}"
+        for phrase, count in counts.items()
+        if count and phrase not in SIZES
+    ]
+
+
+def accuracy(totals: Totals) -> str:
+    correct, graded = totals.correct, totals.graded
+    if not graded:
+        return "Accuracy: n/a, as no answer could be graded."
+    return f"Right answers: {correct:,} of {graded:,} graded ({correct / graded:.0%})."
+
+
+def unverified_lenses(manifest: Manifest) -> list[str]:
+    return [lens.name for lens in manifest.lenses if lens.verified == "unverified"]
+
+
+def unverified_notes(manifest: Manifest) -> list[str]:
+    return [f"The lens {name} is unverified." for name in unverified_lenses(manifest)]
+
+
+def without_folders(source: str) -> str:
+    """A hub id or relative path as it is, and only the last part of an absolute path."""
+    path = PureWindowsPath(source)  # It splits at either slash.
+    return path.name if path.root or source.startswith("~") else source
+
+
+def _scrubbed(note: str, study: Study) -> str:
+    # The run's own paths are known whole, even where they hold spaces.
+    for source in filter(None, (study.model, study.questions, *study.traces)):
+        note = note.replace(source, without_folders(source))
+    return _FOLDERS.sub("", note)
+
+
+def _lens(lens: LensRecord, layers: Mapping[str, int]) -> str:
+    parts = [f"layer {layers['foresight']} for foresight and {layers['published']} for recall"]
+    if lens.source and lens.source != lens.kind:
+        parts.append(f"from {without_folders(lens.source)}")
+    if isinstance(prompts := lens.provenance.get("n_prompts"), int):
+        parts.append(f"fitted on {counted(prompts, 'prompt')}")
+    if lens.kind != "logit":
+        parts.append(_VERIFIED[lens.verified])
+    return f"{lens.name}: {'; '.join(parts)}."
+
+
+def _source(study: Study) -> str:
+    sources = [study.questions] if study.questions else study.traces
+    return ", ".join(map(without_folders, sources)) or "the built-in bank"
+
+
+def _sampling(study: Study) -> str:
+    if study.traces:
+        return f"Imported from {', '.join(map(without_folders, study.traces))}."
+    names = ("temperature", "top_p", "top_k", "max_new_tokens", "seed")
+    return "Sampled with " + ", ".join(f"{name} {getattr(study, name)}" for name in names) + "."
+
+
+def palette_for(names: Iterable[str]) -> Palette:
+    """A colour for each name: hues for lenses, alike in every report, then greys for controls."""
+    distinct = list(dict.fromkeys(names))
+    lenses = [name for name in distinct if name not in _CONTROLS]
+    taken = {_USUAL.get(name) for name in lenses}
+    spare = cycle([hue for hue in _HUES if hue not in taken])
+    hues = {name: _USUAL.get(name) or next(spare) for name in lenses}
+    return hues | {name: grey for name, grey in _CONTROLS.items() if name in distinct}

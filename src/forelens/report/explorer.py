@@ -1,0 +1,354 @@
+"""The data behind the explorer: thoughts beside what each lens reads in them."""
+
+import base64
+import codecs
+import gzip
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forelens.console import printable
+from forelens.records import OUTPUT, REPORT, Question, Trace, Vocabulary
+from forelens.scoring.positions import read_positions
+from forelens.scoring.readouts import Readout
+from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.words import Words
+from forelens.settings import FORESIGHT_LAGS, TOP_K
+from forelens.store.folder import RunFolder
+from forelens.store.manifest import Manifest
+from forelens.store.tables import READINGS_WITHOUT_LOGITS, to_records
+
+MOST_TRACES = 200
+MOST_BYTES = 6_000_000
+# Bounds memory and time where every position of long thoughts was read.
+MOST_READINGS = 1_500_000
+
+# Positions times readouts. This many pack into about 2 MB.
+READINGS_PER_THOUGHT = 80_000
+
+EXAMPLES_PER_LIST = 4
+CONTEXT_TOKENS = 7
+
+
+@dataclass(frozen=True, eq=False)
+class ThoughtView:
+    """One thought, with its readings as arrays."""
+
+    question: Question
+    trace: Trace
+    vocabulary: Vocabulary
+    words: Words
+    positions: np.ndarray
+    readouts: list[Readout]
+    """Lens by lens, shallowest layer first, and `output` last."""
+    top: np.ndarray
+    """[position, readout, rank]: token ids."""
+    chosen_layers: Mapping[str, int]
+    """Empty for a thought that is not part of a study."""
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """One text a token. A character spelled in several tokens goes to the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
+        ids = self.trace.ids
+        return [
+            printable(decoder.decode(self.vocabulary.pieces[token], final=index == len(ids)))
+            for index, token in enumerate(ids, 1)
+        ]
+
+    @cached_property
+    def targets(self) -> list[np.ndarray]:
+        """For each position, the indices at which its target words are written."""
+        end = self.trace.thought_end
+        first_occurrences = self.words.first_occurrences(self.trace.ids[:end])
+        return [
+            first_occurrences.targets(position, FORESIGHT_LAGS, end)[1]
+            for position in self.positions
+        ]
+
+    @cached_property
+    def word_at(self) -> np.ndarray:
+        """[index]: the word id of each token of the trace."""
+        return self.words.of_token[list(self.trace.ids)]
+
+    @cached_property
+    def hits(self) -> np.ndarray:
+        """[position, readout, rank]: whether that token is one of the position's targets."""
+        hits = np.zeros(self.top.shape, bool)
+        for at, written in enumerate(self.targets):
+            read = self.words.of_token[self.top[at]]
+            hits[at] = (read[..., None] == self.word_at[written]).any(-1)
+        return hits
+
+    @cached_property
+    def focus(self) -> dict[str, int]:
+        """Each lens's readout at its chosen layer, or else where it foresees most in this text."""
+        focus = {}
+        for lens in dict.fromkeys(readout.lens for readout in self.readouts):
+            own = [index for index, readout in enumerate(self.readouts) if readout.lens == lens]
+            chosen = [i for i in own if self.readouts[i].layer == self.chosen_layers.get(lens)]
+            focus[lens] = (
+                chosen[0] if chosen else max(own[::-1], key=lambda i: self.hits[:, i].any(-1).sum())
+            )
+        return focus
+
+    @property
+    def lenses(self) -> list[str]:
+        return [lens for lens in self.focus if lens != OUTPUT]
+
+    @property
+    def reply(self) -> str:
+        """What the model wrote after its thought."""
+        after = self.trace.ids[self.trace.thought_end :]
+        return printable(self.vocabulary.text(after, keep_special=False).strip())
+
+    def written_at(self, at: int, token: int) -> int:
+        """The index at which a hit of the position numbered `at` is written."""
+        written = self.targets[at]
+        return int(written[self.word_at[written] == self.words.of_token[token]][0])
+
+    def occurrences(self, word: str) -> list[int]:
+        """The numbers of the positions whose own token is `word`."""
+        written = [self.words.label(token) for token in self.word_at[self.positions].tolist()]
+        return [at for at, label in enumerate(written) if label == word.strip().casefold()]
+
+    def rank_grids(self, ranks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+        """Each tracked word and lens, with its ranks by layer (deepest first) and position."""
+        if ranks.empty:
+            return
+        lenses_only = ranks[ranks["lens"] != OUTPUT]
+        for (word, lens), rows in lenses_only.groupby(["word", "lens"], sort=False):
+            grid = rows.pivot_table("rank", "layer", "position", "min")
+            yield word, lens, grid.reindex(columns=self.positions)[::-1]
+
+
+def arrange(
+    readings: pa.Table, lenses: Sequence[str]
+) -> tuple[np.ndarray, list[Readout], np.ndarray]:
+    """One trace's readings as a `ThoughtView`'s positions, readouts and top ids."""
+    names = [*(lens for lens in lenses if lens != OUTPUT), OUTPUT]
+    readings = readings.filter(pc.is_in(readings["lens"], pa.array(names)))
+    lens = pc.index_in(readings["lens"], pa.array(names)).to_numpy().astype(np.int64)
+    positions, at = np.unique(readings["position"].to_numpy(), return_inverse=True)
+    keys, readout = np.unique(lens << 16 | readings["layer"].to_numpy(), return_inverse=True)
+    ids = pc.list_flatten(pc.list_slice(readings["top_ids"], 0, TOP_K)).to_numpy()
+    top = np.zeros((len(positions), len(keys), TOP_K), np.int32)
+    top[at, readout] = ids.reshape(-1, TOP_K)
+    return positions, [Readout(names[key >> 16], key & 0xFFFF) for key in keys.tolist()], top
+
+
+def pack_thoughts(
+    folder: RunFolder, manifest: Manifest, scorecard: Scorecard
+) -> dict[ThoughtView, str]:
+    """Thoughts with their packed form, as many as fit, and at least one if any was read."""
+    held: dict[ThoughtView, str] = {}
+    size = 0
+    for thought in _thoughts(folder, manifest, scorecard):
+        packed = pack(thought)
+        size += len(packed)
+        if held and size > MOST_BYTES:
+            break
+        held[thought] = packed
+    return held
+
+
+def _thoughts(folder: RunFolder, manifest: Manifest, scorecard: Scorecard) -> Iterator[ThoughtView]:
+    questions = {question.id: question for question in folder.read_questions()}
+    traces = _candidates(folder, manifest, _in_turn(list(questions.values()), scorecard.split))
+    if not traces:
+        return
+    wanted = pa.array({trace.question_id for trace in traces}, pa.string())
+    shards = [
+        shard.filter(pc.is_in(shard["question_id"], wanted))
+        for shard in folder.readings.tables(READINGS_WITHOUT_LOGITS)
+    ]
+    readings = pa.concat_tables(shards).combine_chunks()
+    rows = readings.select(["question_id", "sample"]).to_pandas().groupby(["question_id", "sample"])
+    vocabulary = folder.read_vocabulary()
+    words = Words(vocabulary)
+    lenses = [lens.name for lens in manifest.lenses]
+    chosen = {lens: layers["foresight"] for lens, layers in scorecard.chosen_layers.items()}
+    for trace in traces:
+        if trace.key in rows.indices:
+            arranged = arrange(readings.take(rows.indices[trace.key]), lenses)
+            yield ThoughtView(
+                questions[trace.question_id], trace, vocabulary, words, *arranged, chosen
+            )
+
+
+def _in_turn(questions: list[Question], split: dict[str, str]) -> dict[str, int]:
+    """Each question's place in line: the reported half first, and the kinds in turn."""
+    seen: Counter[tuple[bool, str]] = Counter()
+    places = {}
+    for question in questions:
+        selects = split.get(question.id) != REPORT
+        seen[selects, question.kind] += 1
+        places[question.id] = selects * len(questions) + seen[selects, question.kind]
+    return places
+
+
+def _candidates(folder: RunFolder, manifest: Manifest, places: dict[str, int]) -> list[Trace]:
+    stored = folder.traces.read()
+    if stored is None:
+        return []
+    keys = zip(stored["sample"].to_pylist(), stored["question_id"].to_pylist(), strict=True)
+    line = sorted((sample, places[id_], id_, row) for row, (sample, id_) in enumerate(keys))
+    traces = chain.from_iterable(to_records(stored.slice(row, 1), Trace) for *_, row in line)
+    readouts = 1 + sum(len(lens.layers) for lens in manifest.lenses)
+    candidates: list[Trace] = []
+    readings = 0
+    for trace in traces:
+        if positions := read_positions(trace, manifest.study):
+            candidates.append(trace)
+            readings += len(positions) * readouts
+        if len(candidates) == MOST_TRACES or readings > MOST_READINGS:
+            break
+    return candidates
+
+
+def pack(thought: ThoughtView, ranks: pd.DataFrame | None = None) -> str:
+    trace, vocabulary = thought.trace, thought.vocabulary
+    kept = kept_readouts(thought)
+    span = slice(trace.thought_start, trace.thought_end)
+    tokens, top = np.unique(thought.top[:, kept], return_inverse=True)
+    content = {
+        "question": printable(thought.question.text),
+        "about": _about(thought, layers_left_out=len(thought.readouts) - len(kept)),
+        "reply": thought.reply,
+        # Indices count from the start of the thought.
+        "start": trace.thought_start,
+        "texts": thought.texts[span],
+        "textWords": thought.word_at[span].tolist(),
+        "positions": (thought.positions - trace.thought_start).tolist(),
+        "targets": [(written - trace.thought_start).tolist() for written in thought.targets],
+        "readouts": [thought.readouts[index]._asdict() for index in kept],
+        "focus": [kept.index(index) for index in thought.focus.values()],
+        # [position, readout, rank], flat: indices into the two lists that follow.
+        "top": top.ravel().tolist(),
+        "labels": [printable(vocabulary.label(token)) for token in tokens.tolist()],
+        "labelWords": thought.words.of_token[tokens].tolist(),
+        "rankMaps": [] if ranks is None else _rank_maps(thought, ranks, kept),
+    }
+    packed = gzip.compress(json.dumps(content, separators=(",", ":")).encode(), 4, mtime=0)
+    return base64.b64encode(packed).decode()
+
+
+def kept_readouts(thought: ThoughtView) -> list[int]:
+    """Every readout or, in a long thought, those in focus and an even spread of the layers."""
+    layers = np.unique([layer for _, layer in thought.readouts])
+    room = READINGS_PER_THOUGHT // max(len(thought.positions), 1)
+    if len(thought.readouts) <= room:
+        return list(range(len(thought.readouts)))
+    count = max(room - len(thought.focus), 0) // len(thought.lenses)
+    spread = set(layers[np.linspace(len(layers) - 2, 0, count).round().astype(int)].tolist())
+    return [
+        index
+        for index, (_, layer) in enumerate(thought.readouts)
+        if layer in spread or index in thought.focus.values()
+    ]
+
+
+def _about(thought: ThoughtView, layers_left_out: int) -> str:
+    question, trace = thought.question, thought.trace
+    parts = [
+        question.kind,
+        f"{trace.thought_end - trace.thought_start:,} tokens",
+        f"{len(thought.positions):,} read",
+        question.answer is not None and f"expected answer: {question.answer}",
+        trace.cut_off and "cut off by the token budget",
+        trace.retokenised and "re-tokenised from text",
+        layers_left_out > 0
+        and f"{layers_left_out} of {len(thought.readouts)} lens layers left out to keep the "
+        "page small",
+    ]
+    return printable(" · ".join(part for part in parts if part))
+
+
+def _rank_maps(thought: ThoughtView, ranks: pd.DataFrame, kept: list[int]) -> list[dict[str, Any]]:
+    shown = {thought.readouts[index] for index in kept}
+    maps = []
+    for word, lens, grid in thought.rank_grids(ranks):
+        layers = [layer for layer in grid.index.tolist() if (lens, layer) in shown]
+        maps.append(
+            {
+                "word": printable(word),
+                "lens": printable(lens),
+                "layers": layers,
+                "ranks": grid.loc[layers].fillna(len(thought.vocabulary)).to_numpy(int).tolist(),
+                "written": thought.occurrences(word),
+            }
+        )
+    return maps
+
+
+@dataclass(frozen=True)
+class Example:
+    """A word that a lens foresaw. It illustrates, and is no evidence."""
+
+    thought: int
+    at: int
+    """Numbers of the thought in the explorer, and of the position among those read."""
+    lens: str
+    rank: int
+    lag: int
+    missed_by: tuple[str, ...]
+    """The other readouts, `output` among them, that lack the word in their top tokens."""
+    excerpt: tuple[str, str, str, str]
+    """The text before the position, its token, the text after it, and the foreseen word."""
+
+
+def select_examples(thoughts: Sequence[ThoughtView]) -> tuple[list[Example], list[Example]]:
+    """The clearest cases of foresight, and those of disagreement between lenses.
+
+    The clearest case is a word that the model is not about to write, ranked high and far ahead.
+    """
+    cases = [case for number, thought in enumerate(thoughts) for case in _cases(number, thought)]
+    cases.sort(key=lambda case: (OUTPUT not in case.missed_by, case.rank, -case.lag))
+    foresight = _varied(cases, taken=[])
+    disagreement = _varied([c for c in cases if set(c.missed_by) - {OUTPUT}], taken=foresight)
+    return foresight, disagreement
+
+
+def _cases(number: int, thought: ThoughtView) -> Iterator[Example]:
+    for lens in thought.lenses:
+        readout = thought.focus[lens]
+        for at, rank in np.argwhere(thought.hits[:, readout]).tolist():
+            position = int(thought.positions[at])
+            written = thought.written_at(at, thought.top[at, readout, rank])
+            read = thought.words.of_token[thought.top[at]]
+            missed_by = tuple(
+                other
+                for other, focus in thought.focus.items()
+                if thought.word_at[written] not in read[focus]
+            )
+            texts = thought.texts
+            opening = max(position - CONTEXT_TOKENS, thought.trace.thought_start)
+            excerpt = (
+                "".join(texts[opening:position]),
+                texts[position],
+                "".join(texts[position + 1 : written]),
+                texts[written],
+            )
+            yield Example(number, at, lens, rank + 1, written - position, missed_by, excerpt)
+
+
+def _varied(cases: list[Example], taken: list[Example]) -> list[Example]:
+    """The first cases that repeat no thought, nor a word that is already listed."""
+    picked: list[Example] = []
+    for case in cases:
+        if len(picked) == EXAMPLES_PER_LIST:
+            break
+        if all(case.thought != other.thought for other in picked) and all(
+            case.excerpt[-1] != other.excerpt[-1] for other in picked + taken
+        ):
+            picked.append(case)
+    return picked

@@ -1,1 +1,0 @@
-"""The data behind the trace explorer: thoughts beside what each lens reads in them."""

@@ -1,0 +1,170 @@
+"""Fill the templates, to make self-contained HTML pages."""
+
+from collections.abc import Sequence
+from functools import cache
+from html import escape
+from typing import Any
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from forelens import wording
+from forelens.console import printable
+from forelens.experiments.base import experiment
+from forelens.records import Verdict
+from forelens.report.charts import experiment_figures, study_figures
+from forelens.report.content import (
+    SLIDER_METRICS,
+    Palette,
+    all_verdicts,
+    by_topic,
+    experiment_facts,
+    headline_scores,
+    palette_for,
+    published_table,
+    run_facts,
+    unverified_lenses,
+    without_folders,
+)
+from forelens.report.explorer import pack_thoughts, select_examples
+from forelens.report.plots import export_figures
+from forelens.scoring.metrics import LIFT_VERDICTS, METRICS, headline_measures
+from forelens.scoring.scorecard import Scorecard
+from forelens.settings import FORESIGHT_LAGS, TOP_K, Study
+from forelens.store.folder import RunFolder
+from forelens.wording import counted, figure, lift_phrase
+
+Frame = dict[str, dict[str, Any]]
+
+
+def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
+    """A run's `report.html`. Its charts are saved in the folder as they are drawn."""
+    manifest = folder.read_manifest()
+    scores = headline_scores(scorecard)
+    palette = palette_for(scores["lens"])
+    _, raw, _ = headline_measures(study.horizons)
+    figures = study_figures(scorecard, palette, raw.horizon) | experiment_figures(scorecard)
+    held = pack_thoughts(folder, manifest, scorecard)
+    return render(
+        "report.html",
+        model=without_folders(manifest.model.name),
+        reasoning=manifest.model.reasoning,
+        versions=manifest.versions,
+        study=study,
+        totals=scorecard.totals,
+        topics=by_topic(all_verdicts(scorecard), scorecard.experiments),
+        gauges=gauges(scorecard.verdicts, study.margin),
+        lens_kinds={lens.kind for lens in manifest.lenses},
+        unverified=unverified_lenses(manifest),
+        facts=run_facts(manifest, scorecard),
+        palette=palette,
+        horizon=raw.horizon,
+        slider=slider_frames(scores, palette),
+        published=published_table(scorecard) if study.preset == "replication" else None,
+        charts=export_figures(figures, folder.path),
+        experiments=scorecard.experiments,
+        records={name: experiment(name) for name in scorecard.experiments},
+        experiment_facts={
+            name: experiment_facts(findings, manifest.study)
+            for name, findings in scorecard.experiments.items()
+        },
+        thoughts=list(held),
+        packed=list(held.values()),
+        examples=select_examples(list(held)),
+    )
+
+
+def gauges(verdicts: Sequence[Verdict], margin: float) -> dict[Verdict, dict[str, float]]:
+    """The small plots beside the verdicts that rest on one lift, as places on a scale of 0 to 1."""
+    intervals = {
+        verdict: {"value": verdict.value, "low": verdict.low, "high": verdict.high}
+        for verdict in verdicts
+        if verdict.metric in [measure.metric for measure in LIFT_VERDICTS]
+        and verdict.topic != "kinds"
+        and verdict.value is not None
+        and verdict.low is not None
+        and verdict.high is not None
+    }
+    fixed = {"zero": 0.0, "margin-low": -margin, "margin-high": margin}
+    places = [place for marks in (fixed, *intervals.values()) for place in marks.values()]
+    least, most = min(places), max(places)
+    return {
+        verdict: {
+            name: round((place - least) / (most - least), 4)
+            for name, place in (marks | fixed).items()
+        }
+        for verdict, marks in intervals.items()
+    }
+
+
+def slider_frames(scores: pd.DataFrame, palette: Palette) -> dict[str, dict[str, list[Frame]]]:
+    """The horizon slider's bars: by metric and readout, a frame for each horizon in turn."""
+    scores = scores.sort_values("horizon")
+    return {
+        metric: {
+            lens: [
+                _frame(row)
+                for row in scores[
+                    (scores["metric"] == metric) & (scores["lens"] == lens)
+                ].itertuples()
+            ]
+            for lens in palette
+        }
+        for metric in SLIDER_METRICS
+    }
+
+
+def _frame(row: Any) -> Frame:
+    layer = "" if pd.isna(row.layer) else f" · layer {row.layer}"
+    lengths = {
+        "value": row.value,
+        "floor": row.floor,
+        "low": row.floor + row.low,
+        "high": row.floor + row.high,
+    }
+    return {
+        "texts": {"value": figure(row.value), "detail": lift_phrase(row) + layer},
+        "lengths": {
+            name: None if pd.isna(length) else round(min(max(length, 0), 1), 4)
+            for name, length in lengths.items()
+        },
+    }
+
+
+def render(template: str, **context: Any) -> str:
+    return _environment().get_template(f"templates/{template}").render(context)
+
+
+def notebook_frame(page: str) -> str:
+    """`page` in a frame, where its styles and scripts can't touch the notebook's."""
+    # Without a base, a link to a section would load the notebook inside the frame.
+    page = page.replace("<head>", '<head><base href="about:srcdoc">', 1)
+    return (
+        f'<iframe srcdoc="{escape(page)}" sandbox="allow-scripts" title="forelens" '
+        'style="width: 100%; height: 820px; border: 0"></iframe>'
+    )
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("forelens.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_inert,
+    )
+    environment.globals |= {
+        "wording": wording,
+        "counted": counted,
+        "METRICS": METRICS,
+        "LAGS": FORESIGHT_LAGS,
+        "TOP_K": TOP_K,
+    }
+    return environment
+
+
+def _inert(value: Any) -> Any:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,1 +1,0 @@
-"""Self-contained HTML pages: their templates, their assets, and what fills them."""

@@ -1,0 +1,226 @@
+"""The two shapes that every chart takes, bars and lines, and their export as SVG and PNG.
+
+Both read a table with `series`, `value`, `low`, `high` and `note` (a mark's figures in words), and
+draw a `floor` column if there is one. Users' text is only ever data or a title, never part of an
+expression.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from textwrap import fill, wrap
+from typing import Any
+
+import pandas as pd
+from markupsafe import Markup
+
+from forelens.console import printable
+from forelens.report.content import Palette
+from forelens.store.tables import replacing, write_text
+from forelens.wording import with_interval
+
+Spec = dict[str, Any]
+
+# figures.css swaps these three for the page's own.
+INK, MUTED, RULE = "#1f2328", "#5f6670", "#e3e1dc"
+# At the width of a paper's column, 11 px text prints at about 7 pt.
+WIDTH = 360
+_SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right")
+_FIRST_LINES = "slice(split(datum.label, '\\n'), 0, 3)"
+# The renderer aborts the whole process on these.
+_NOT_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
+_TEXT = {"labelFontSize": 11, "labelColor": MUTED, "titleColor": MUTED, "titleFontWeight": 400}
+_STYLE = {
+    "font": "Helvetica, Arial, Liberation Sans, sans-serif",
+    "view": {"stroke": None},
+    "title": {"anchor": "start", "fontSize": 13, "color": INK, "subtitleColor": MUTED, "offset": 8},
+    "axis": _TEXT | {"gridColor": RULE, "domain": False, "ticks": False, "labelPadding": 6},
+    "legend": _TEXT | {"orient": "bottom", "title": None, "offset": 8, "symbolSize": 60},
+    "area": {"opacity": 0.14},
+    "rule": {"color": INK},
+    "tick": {"color": INK, "thickness": 2.5, "opacity": 1},
+    "point": {"opacity": 1},
+}
+
+# About 430 dots an inch at the width of a paper's column.
+PNG_SCALE = 4
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A Vega-Lite specification, with its name."""
+
+    name: str
+    """Its files' name, without a suffix."""
+    spec: Spec | None
+    """None if there is no figure to draw."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The axis that values are read on."""
+
+    title: str = ""
+    share: bool = False
+    """It runs from 0 to 1, whatever the values."""
+
+    def encoding(self) -> Spec:
+        scale = {"domain": [0, 1]} if self.share else {}
+        axis = {"title": self.title, "tickCount": 5, "labelFlush": False, "labelSeparation": 4}
+        return _quantity("value") | {"scale": scale, "axis": axis}
+
+
+def noted(rows: pd.DataFrame, *, signed: bool = True) -> pd.DataFrame:
+    notes = [with_interval(r.value, r.low, r.high, signed=signed) for r in rows.itertuples()]
+    return rows.assign(note=notes)
+
+
+def bars(
+    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: Axis
+) -> Chart:
+    """One bar a row, named by its series or, if there is a `group` column, gathered by that."""
+    if rows["value"].isna().all():
+        return Chart(name, None)
+    grouped = "group" in rows
+    if grouped:
+        rows = rows.assign(group=[fill(printable(group), 22) for group in rows["group"]])
+    colour = _colour(rows, palette)
+    series = colour["scale"]["domain"]
+    labels = [_label(group) for group in rows["group"].unique()] if grouped else series
+    y = {
+        "field": "group" if grouped else "series",
+        "scale": {"domain": labels, "paddingInner": 0.3, "paddingOuter": 0.15},
+        "axis": {"title": None, "labelColor": INK, "labelLimit": 130, "labelExpr": _FIRST_LINES},
+    }
+    place = {"y": y}
+    if grouped:
+        place["yOffset"] = {"field": "series", "scale": {"domain": series, "paddingInner": 0.12}}
+    if not grouped or series == [_label("none")]:  # A legend would add nothing.
+        colour["legend"] = None
+    x = axis.encoding() | {"stack": None}
+    layers = [
+        _labelled({"type": "bar"}, **place, x=x, color=colour),
+        _layer({"type": "rule"}, **place, x=_quantity("low"), x2={"field": "high"}),
+        _layer({"type": "tick"}, **place, x=_quantity("floor")) if "floor" in rows else _zero("x"),
+    ]
+    height = len(labels) * max(26, 13 * len(series) + 10 if grouped else 0)
+    return Chart(name, _spec(rows, "group" if grouped else None, layers, title, about, height))
+
+
+def lines(
+    name: str, rows: pd.DataFrame, palette: Palette, title: str, about: str, axis: Axis, along: str
+) -> Chart:
+    """One line a series, along the column named. A `ringed` column singles points out."""
+    if rows["value"].isna().all():
+        return Chart(name, None)
+    x, y = _along(rows[along]), axis.encoding()
+    colour = _colour(rows, palette)
+    shape_of = dict(zip(map(_label, palette), cycle(_SHAPES)))
+    series = colour["scale"]["domain"]
+    shape = colour | {"scale": {"domain": series, "range": [shape_of[name] for name in series]}}
+    dashes = {"type": "line", "strokeDash": [4, 3], "strokeWidth": 1.2}
+    point = {"type": "point", "filled": True, "size": 34 if rows[along].nunique() <= 16 else 22}
+    layers = [
+        _layer({"type": "area"}, x=x, y=_quantity("low"), y2={"field": "high"}, color=colour),
+        _layer(dashes, x=x, y=_quantity("floor"), color=colour) if "floor" in rows else _zero("y"),
+        _layer({"type": "line", "strokeWidth": 1.8}, x=x, y=y, color=colour),
+        _labelled(point, x=x, y=y, color=colour, shape=shape),
+    ]
+    if "ringed" in rows:
+        ring = _layer({"type": "point", "size": 150, "color": INK, "strokeWidth": 1.2}, x=x, y=y)
+        layers.insert(-1, ring | {"transform": [{"filter": "datum.ringed"}]})
+    # Lenses come first in the palette, and are drawn last, over the baselines.
+    rows = rows.sort_values("series", key=lambda names: -names.map(list(palette).index))
+    return Chart(name, _spec(rows, along, layers, title, about, height=170))
+
+
+def _spec(
+    rows: pd.DataFrame, key: str | None, layers: list[Spec], title: str, about: str, height: int
+) -> Spec:
+    columns = ["series", key, "value", "floor", "low", "high", "ringed", "note"]
+    values = rows.filter(columns).to_dict("records")
+    for row in values:
+        where = "" if key is None else f", {row[key]}" if key == "group" else f", {key} {row[key]}"
+        row["note"] = f"{row['series']}{where}: {row['note']}"
+    return {
+        "title": {"text": wrap(_label(title), 50), "subtitle": wrap(_label(about), 60)},
+        "data": {"values": [{name: _plain(cell) for name, cell in row.items()} for row in values]},
+        "layer": layers,
+        "width": WIDTH,
+        "height": height,
+        "autosize": {"type": "fit-x", "contains": "padding"},
+        "padding": {"left": 2, "top": 2, "right": 6, "bottom": 2},
+        "config": _STYLE,
+    }
+
+
+def _along(column: pd.Series) -> Spec:
+    x: Spec = {"field": column.name, "axis": {"grid": False, "labelAngle": 0}}
+    stops = column.dropna().unique().tolist()
+    if not pd.api.types.is_numeric_dtype(column):
+        return x | {"type": "ordinal", "scale": {"domain": [*map(_label, stops)], "padding": 0.2}}
+    if len(stops) <= 12:
+        x["axis"] |= {"values": sorted(stops), "format": "~g", "tickCount": 100}
+    scale = {"type": "log" if column.name == "horizon" else "linear", "nice": False, "padding": 8}
+    return x | {"type": "quantitative", "scale": scale}
+
+
+def _colour(rows: pd.DataFrame, palette: Palette) -> Spec:
+    present = [name for name in palette if name in set(rows["series"])]
+    scale = {"domain": [*map(_label, present)], "range": [palette[name] for name in present]}
+    # A legend's line holds about 60 characters, and each symbol takes the room of three.
+    widths = [len(name) + 3 for name in scale["domain"]]
+    columns = len(widths) if sum(widths) <= 60 else max(1, 56 // max(widths))
+    return {
+        "field": "series",
+        "scale": scale,
+        "legend": {"columns": columns, "symbolOpacity": 1, "labelLimit": 200},
+    }
+
+
+def _layer(mark: Spec, **encoding: Spec) -> Spec:
+    return {"mark": {"aria": False} | mark, "encoding": encoding}
+
+
+def _labelled(mark: Spec, **encoding: Spec) -> Spec:
+    """A layer whose marks give their figures to pointers and screen readers."""
+    return _layer(mark | {"aria": True}, description={"field": "note"}, **encoding)
+
+
+def _zero(channel: str) -> Spec:
+    line = _layer({"type": "rule", "color": MUTED}, **{channel: {"datum": 0}})
+    return line | {"data": {"values": [{}]}}
+
+
+def _quantity(field: str) -> Spec:
+    return {"field": field, "type": "quantitative"}
+
+
+def _label(text: str) -> str:
+    # Vega takes a name like "constructor" for its own. It trims the space when it draws.
+    return f"{printable(text).translate(_NOT_XML)} "
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return _label(cell)
+    return None if pd.isna(cell) else cell
+
+
+def export_figures(figures: Mapping[str, Sequence[Chart]], out: Path) -> dict[str, list[Markup]]:
+    """Save each figure's charts under `out`/charts, and return their SVG for the page."""
+    return {
+        figure: [_export(chart.name, chart.spec, out / "charts") for chart in charts if chart.spec]
+        for figure, charts in figures.items()
+    }
+
+
+def _export(name: str, spec: Spec, folder: Path) -> Markup:
+    import vl_convert
+
+    svg = vl_convert.vegalite_to_svg(spec)
+    write_text(folder / f"{name}.svg", svg)
+    with replacing(folder / f"{name}.png") as partial:
+        partial.write_bytes(vl_convert.svg_to_png(svg, scale=PNG_SCALE))
+    return Markup(svg)

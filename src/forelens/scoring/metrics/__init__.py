@@ -1,1 +1,0 @@
-"""The metrics, each of which gives a figure for every question."""

@@ -1,0 +1,206 @@
+"""Score a finished run: measure every layer, choose layers, judge, and count what was left out."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from forelens.errors import SettingsError
+from forelens.questions.grading import is_correct
+from forelens.records import ALL_KINDS, OUTPUT, REPORT, SELECT
+from forelens.scoring.metrics import (
+    FORESIGHT,
+    LAG_WINDOWS,
+    RAW_AT_24,
+    RECALL_METRICS,
+    TIMING,
+    Measure,
+    margins,
+)
+from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.scored_run import MOST_KINDS, ScoredRun
+from forelens.scoring.summary import (
+    ChosenLayers,
+    agreement_table,
+    choose_layers,
+    chosen_readouts,
+    comparison_table,
+    is_chosen,
+    lag_table,
+    question_table,
+    score_table,
+    shared_layers,
+)
+from forelens.scoring.verdicts import study_verdicts
+from forelens.seeds import digest
+from forelens.settings import FORESIGHT_LAGS, ScoringSettings, Study
+from forelens.wording import counted, listed, shortened
+
+
+def score_run(run: ScoredRun, study: Study | None = None) -> Scorecard:
+    """A run's scorecard, without its experiments. `study` may give other horizons and margins."""
+    manifest = run.manifest
+    study = _rescored(manifest.study, study or manifest.study)
+    scores, layers = _score_every_layer(run, study)
+
+    chosen = {
+        family: run.readouts.only(chosen_readouts(run.readouts.names, layers, family))
+        for family in ("published", "foresight")
+    }
+    reported = run.at_chosen_layers(chosen, study.horizons)
+    comparisons = comparison_table(reported, chosen)
+    agreement = agreement_table(run.positions, run.halves[REPORT], **chosen)
+    windows = {
+        lags: run.lag_window(chosen["foresight"], lags)
+        for lags in LAG_WINDOWS
+        if lags[-1] <= manifest.study.reach
+    }
+
+    counts = run_counts(run, scores)
+    return Scorecard(
+        scores=scores,
+        comparisons=comparisons,
+        lags=lag_table(chosen["foresight"].names, windows),
+        agreement=agreement,
+        by_question=question_table(run, reported, chosen),
+        split=run.split,
+        chosen_layers=layers,
+        verdicts=study_verdicts(run, study, scores, comparisons, agreement),
+        counts=counts,
+        unread_traces=run.unread_traces,
+        notes=run_notes(run, scores, counts),
+        question_digests={q.id: digest(q.history, q.text) for q in run.questions},
+        margins=margins(study),
+    )
+
+
+def _rescored(stored: Study, wanted: Study) -> Study:
+    """The stored study, with the settings that can change without reading again."""
+    if wanted.reach > stored.reach:
+        raise SettingsError(
+            f"This run's positions have {stored.reach} tokens of thought after them, too few for "
+            f"a horizon of {wanted.reach}. Use horizons up to {stored.reach}, or start a new run."
+        )
+    return replace(
+        stored, **{name: getattr(wanted, name) for name in ScoringSettings.__annotations__}
+    )
+
+
+def _score_every_layer(run: ScoredRun, study: Study) -> tuple[pd.DataFrame, ChosenLayers]:
+    # Layers are chosen at one horizon, whether or not the study shows it.
+    horizons = sorted({*study.horizons, RAW_AT_24.horizon})
+    scores = pd.concat(
+        score_table(run, half, run.every_layer(half, horizons)) for half in run.halves
+    )
+    layers = choose_layers(run.manifest, scores)
+    shown = scores["horizon"].isin(study.horizons) | ~scores["metric"].isin(RECALL_METRICS)
+    scores = scores[shown].reset_index(drop=True)
+    return scores.assign(chosen=is_chosen(scores, layers)), layers
+
+
+def run_counts(run: ScoredRun, scores: pd.DataFrame) -> dict[str, int]:
+    """What the run held, and what was left out, over both halves. The keys are stored."""
+    positions, traces = run.positions, run.traces
+    questions = {question.id: question for question in run.questions}
+    grades = [
+        is_correct(run.vocabulary.text(t.ids[t.answer_start :], keep_special=False), question)
+        for t in traces
+        if t.answer_start is not None and (question := questions[t.question_id]).answer is not None
+    ]
+    with_target = len(np.unique(positions.targets(np.arange(len(positions)), FORESIGHT_LAGS).row))
+    return {
+        "questions": len(questions),
+        "questions reported": len(run.halves[REPORT].questions),
+        "questions with no eligible position": len(questions) - len(positions.questions),
+        "questions that borrowed donors": len(run.donor_groups.borrowers),
+        "traces": len(traces),
+        "traces graded": len(grades),
+        "traces correct": sum(map(bool, grades)),
+        "traces cut off": sum(trace.cut_off for trace in traces),
+        "traces re-tokenised": sum(trace.retokenised for trace in traces),
+        "traces with no eligible position": len(run.unread_traces),
+        "positions": len(positions),
+        "positions with no target": len(positions) - with_target,
+        "positions with no usable donor": with_target - _positions(scores, FORESIGHT),
+        "positions too early for timing": with_target - _positions(scores, TIMING),
+        "stored traces not used": run.unused_traces,
+        "stored readings not used": run.unused_readings,
+    }
+
+
+def run_notes(run: ScoredRun, scores: pd.DataFrame, counts: Mapping[str, int]) -> list[str]:
+    return [
+        *_on_traces(run, counts),
+        *_on_kinds(run),
+        *_on_layers(run, scores),
+        "Digits are not foresight targets, since most tokenizers spell numbers digit by digit. "
+        "The thinking experiment follows numeric answers.",
+    ]
+
+
+def _positions(scores: pd.DataFrame, measure: Measure) -> int:
+    """How many positions a measure scored, which is the same for every readout."""
+    rows = measure.rows(scores[(scores["lens"] == OUTPUT) & (scores["kind"] == ALL_KINDS)])
+    return int(rows["positions"].sum())
+
+
+def _on_traces(run: ScoredRun, counts: Mapping[str, int]) -> Iterator[str]:
+    traces = counted(counts["traces"], "trace")
+    if run.manifest.model.reasoning != "native":
+        yield (
+            "This is prompted reasoning: the model has no thinking mode, so it was asked to work "
+            "step by step, and its reply was read as the thought."
+        )
+    cut_off = counts["traces cut off"]
+    yield (
+        f"The token budget cut off {cut_off:,} of {traces} ({cut_off / counts['traces']:.0%})."
+        + (" Those were read, but not graded." if cut_off else "")
+    )
+    if unread := run.unread_traces:
+        several = any(trace.sample for trace in run.traces)
+        names = [shortened(id_) + (f" (sample {n})" if several else "") for id_, n in unread]
+        yield (
+            f"In {len(unread):,} of {traces} the thought is too short to read, as a position "
+            f"needs {run.manifest.study.reach} tokens of it to follow. "
+            f"By question id: {listed(names)}."
+        )
+    if retokenised := counts["traces re-tokenised"]:
+        yield (
+            f"{retokenised:,} of {traces} came as text and were re-tokenised, so their ids may "
+            "not be those that the model wrote."
+        )
+
+
+def _on_kinds(run: ScoredRun) -> Iterator[str]:
+    labels = run.kind_labels
+    if len(labels) > 1 and (borrowing := sorted({q.kind for q in run.donor_groups.borrowers})):
+        yield (
+            "These kinds have too few questions in a half, and borrowed donors from all kinds: "
+            f"{listed([shortened(kind) for kind in borrowing])}."
+        )
+    if len(labels) > MOST_KINDS:
+        label, pooled = Counter(labels.values()).most_common(1)[0]
+        yield f'The {pooled:,} smallest of {len(labels):,} kinds are shown together as "{label}".'
+    if ALL_KINDS in labels:
+        yield f'The kind named "{ALL_KINDS}" is shown as "{labels[ALL_KINDS]}".'
+
+
+def _on_layers(run: ScoredRun, scores: pd.DataFrame) -> Iterator[str]:
+    manifest = run.manifest
+    shared, inner = shared_layers(manifest), set(range(manifest.model.blocks - 1))
+    if not shared:
+        yield "The lenses share no layer below the last block, so each chose among its own."
+    elif any(len(inner.intersection(lens.layers)) > len(shared) for lens in manifest.lenses):
+        partial = [shortened(lens.name) for lens in manifest.lenses if inner - set(lens.layers)]
+        yield (
+            f"Some layers are missing from {listed(partial)}, so every lens is judged at one of "
+            f"those that all share: {listed(list(map(str, shared)))}. The others may do better at "
+            "another layer; the chart by layer shows them all."
+        )
+    if not _positions(scores[scores["split"] == SELECT], FORESIGHT):
+        yield (
+            "The select half is too small to choose layers on. Where it gave no figure, the "
+            "deepest competing layer stands in."
+        )

@@ -1,1 +1,0 @@
-"""From intervals to answers, and from answers to sentences."""

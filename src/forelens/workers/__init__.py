@@ -1,0 +1,1 @@
+"""The processes that hold a model and do the work."""
