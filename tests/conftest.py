@@ -44,7 +44,10 @@ def smollm2():
     return load_model(dtype="float32")
 
 
-@pytest.fixture
-def no_charts(monkeypatch):
-    """Drawing takes most of a small run's time, and has tests of its own."""
-    monkeypatch.setattr("forelens.report.plots._export", lambda *_: "")
+@pytest.fixture(scope="module", autouse=True)
+def charts_only_in_their_own_tests(request):
+    """Drawing takes most of a small run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("report", "formats"):
+            patch.setattr("forelens.report.plots._export", lambda *_: "")
+        yield

@@ -73,7 +73,7 @@ def test_a_setting_that_cant_be_honoured_is_refused(setting, message):
         fl.generate(tiny_model(), ["Why?"], **setting)
 
 
-def test_a_run_records_the_markers_that_it_used(model_folder, tmp_path, no_charts):
+def test_a_run_records_the_markers_that_it_used(model_folder, tmp_path):
     markers, small = ("<a>", "</a>"), {"lenses": "logit", "limit": 1, "max_new_tokens": 2}
     with pytest.raises(SettingsError, match="already loaded, with markers"):
         fl.run(fl.Study(markers=markers, **small), tmp_path, model=fl.load_model(model_folder))

@@ -18,7 +18,7 @@ import forelens as fl
 from forelens.lenses import catalog
 from forelens.lenses.corpus import WIKITEXT
 from forelens.model import chat
-from forelens.report import plots
+from forelens.questions import question_set
 from forelens.settings import DEFAULT_MODEL
 from tests.support.command import forelens
 from tests.support.hub import serving
@@ -46,8 +46,9 @@ def stand_ins(tmp_path_factory):
         repository = catalog.REPOSITORY.removeprefix("hf://")
         fl.save_lens(lens, hub.path(f"{repository}/{catalog.RELEASED['Qwen/Qwen3-8B']}"))
         patch.setitem(chat.TOKEN_BUDGETS, "prompted", 80)
-        # Drawing takes most of a small run's time, and has tests of its own.
-        patch.setattr(plots, "_export", lambda *_: "")
+        bank = question_set.BANK.read_text(encoding="utf-8").splitlines()
+        (folder / "bank.jsonl").write_text("\n".join(bank[::9]), encoding="utf-8")
+        patch.setattr(question_set, "BANK", folder / "bank.jsonl")
         yield
 
 

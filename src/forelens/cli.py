@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Unpack
+from typing import Annotated, Any, NoReturn, Unpack, get_origin
 
 import typer
 
@@ -164,7 +164,7 @@ def _add_command(
 def _parameters(flags: Flags) -> Iterator[inspect.Parameter]:
     for name, (setting, default) in flags.items():
         kind, about = setting.values.flag_type, setting.help
-        if kind == list[str] and not setting.is_argument:
+        if get_origin(kind) is list and not setting.is_argument:
             about += " Repeatable."
         if (
             isinstance(default, str | int | float | tuple)
@@ -176,6 +176,8 @@ def _parameters(flags: Flags) -> Iterator[inspect.Parameter]:
         for each in [f"{role}_column" for role in COLUMN_ROLES] if name == "columns" else [name]:
             details: dict[str, Any] = {"help": about, "metavar": setting.metavar}
             flag = setting.flag or f"--{each.replace('_', '-')}"
+            if default is True:
+                flag += f"/--no-{flag[2:]}"
             way = (
                 typer.Argument(**details) if setting.is_argument else typer.Option(flag, **details)
             )
@@ -189,13 +191,13 @@ def _parameters(flags: Flags) -> Iterator[inspect.Parameter]:
 
 def _add_commands() -> None:
     of_a_file = {name: settings_of(Study)[name] for name in ("questions", "columns", "sheet")}
-    written_out: dict[str, tuple[Callable[..., None], Flags]] = {
+    with_own_output: dict[str, tuple[Callable[..., None], Flags]] = {
         "run": (_run, settings_of(Study)),
         "report": (_report, {}),
         "peek": (_peek, settings_of(api.peek)),
         "questions": (_questions, of_a_file),
     }
-    for name, (action, flags) in written_out.items():
+    for name, (action, flags) in with_own_output.items():
         _add_command(app, name, action, settings_of(action) | dict(flags), action.__doc__)
     for name, call in api.COMMANDS.items():
         flags = dict(settings_of(call))

@@ -30,6 +30,7 @@ class ThinkingForecast:
         self._unended, self._budget = thoughts, budget
         self._begun = {key: len(ids) for key, ids in begun.items()}
         self._running: dict[str, int] = {}
+        self._ended: set[str] = set()
         self._tokens = self._cut_off = 0
         self._moments = np.zeros(3)  # Of the log lengths of those that stopped by themselves.
         self._mean, self._spread = math.log(budget), 1.0
@@ -39,6 +40,10 @@ class ThinkingForecast:
     def update(self, written: Mapping[str, Written]) -> tuple[str, str]:
         """Take in the thoughts that have grown, and give the rate and the time left in words."""
         for key, (ids, ended) in written.items():
+            if key in self._ended:  # It was redone, after a worker's death.
+                continue
+            if ended:
+                self._ended.add(key)
             self._tokens += max(0, len(ids) - self._running.pop(key, self._begun.get(key, 0)))
             self._unended -= ended
             if not ended:

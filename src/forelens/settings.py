@@ -11,7 +11,7 @@ import operator
 import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar, get_args
 
@@ -82,7 +82,8 @@ def list_of(each: Values, *, empty: bool = True) -> Values:
     def accepts(values: tuple) -> bool:
         return all(map(each.accepts, values)) and (empty or bool(values))
 
-    return Values(f"a list, each {each.described}", accepts, list[str], several=True)
+    flag_type = list[each.flag_type]  # type: ignore[name-defined]
+    return Values(f"a list, each {each.described}", accepts, flag_type, several=True)
 
 
 TEXT = Values("text", lambda value: isinstance(value, str))
@@ -121,8 +122,9 @@ class Setting:
     on_resume: Literal["fixed", "kept", "anew"] = "fixed"
     """Once a run has results, a `fixed` setting can't change. A `kept` one can, and stays as it
     was unless it is given. One that is decided `anew` goes back to its default."""
+    _: KW_ONLY
     flag: str | None = None
-    """Where it is not the setting's name."""
+    """The flag, where that is not made from the setting's name."""
     is_argument: bool = False
     """On the command line it is given by its place, with no flag."""
 
@@ -154,7 +156,7 @@ def _remembering_arguments(cls: Class) -> Class:
     return cls
 
 
-_FAMILYS = "By default, what the model's family recommends."
+_BY_FAMILY = "By default, what the model's family recommends."
 
 
 @_remembering_arguments
@@ -172,7 +174,9 @@ class Study:
     ] = None
     questions: Annotated[
         str | None,
-        Setting("A file or an hf:// path; else the bank.", TEXT, "[QUESTIONS]", "kept", None, True),
+        Setting(
+            "A file or an hf:// path; else the bank.", TEXT, "[QUESTIONS]", "kept", is_argument=True
+        ),
     ] = None
     columns: Annotated[
         Mapping[str, str],
@@ -190,7 +194,7 @@ class Study:
             list_of(TEXT_OR_OBJECT),
             "[NAME=]SOURCE",
             "anew",  # A run never loses a lens, so these are added to its own.
-            "--lens",
+            flag="--lens",
         ),
     ] = ("logit", "jacobian")
     limit: Annotated[
@@ -206,9 +210,11 @@ class Study:
         int | None,
         Setting("By default 4096, or 256 for a model with no thinking mode.", whole(), "N"),
     ] = None
-    temperature: Annotated[float | None, Setting(f"0 is greedy. {_FAMILYS}", number(0), "T")] = None
-    top_p: Annotated[float | None, Setting(f"1 is off. {_FAMILYS}", number(1e-6, 1), "P")] = None
-    top_k: Annotated[int | None, Setting(f"0 is off. {_FAMILYS}", whole(0), "K")] = None
+    temperature: Annotated[float | None, Setting(f"0 is greedy. {_BY_FAMILY}", number(0), "T")] = (
+        None
+    )
+    top_p: Annotated[float | None, Setting(f"1 is off. {_BY_FAMILY}", number(1e-6, 1), "P")] = None
+    top_k: Annotated[int | None, Setting(f"0 is off. {_BY_FAMILY}", whole(0), "K")] = None
     markers: Annotated[
         Sequence[str] | None,
         Setting("The texts around a thought, for an unknown family.", _MARKERS, "OPEN CLOSE"),
@@ -274,8 +280,8 @@ class Study:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}
 
     def stated(self) -> dict[str, Any]:
-        """The settings that were given, themselves or by a preset, and not left open."""
-        given = {*vars(self)["_given"], *PRESETS.get(self.preset or "", ())}
+        """The settings that were given, and not left open."""
+        given = vars(self)["_given"]
         is_open = {"limit": ()}  # No limit is a choice; None elsewhere leaves the choice open.
         return {
             name: value
@@ -299,7 +305,7 @@ def settings_of(owner: Callable[..., Any]) -> dict[str, tuple[Setting, Any]]:
 
 
 def checked(owner: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that are settings of `owner`, checked. None passes if it is the default."""
+    """The `values` that are settings of `owner`, checked. None passes if it is the default."""
     return {
         name: value if value is None is default else setting.values.checked(name, value)
         for name, value in values.items()
@@ -371,7 +377,7 @@ class RaySettings(TypedDict, total=False):
 
 
 class ModelSettings(LoadSettings, total=False):
-    """Those of `load_model`."""
+    """The settings of `load_model`."""
 
     markers: Sequence[str] | None
 
@@ -387,19 +393,19 @@ class ThoughtSettings(ModelSettings, total=False):
 
 
 class GenerateSettings(ThoughtSettings, total=False):
-    """Those of `generate`."""
+    """The settings of `generate`."""
 
     samples: int
 
 
 class PeekSettings(ThoughtSettings, total=False):
-    """Those of `peek`."""
+    """The settings of `peek`."""
 
     lenses: "Sequence[LensSource]"
 
 
 class ReadSettings(LoadSettings, total=False):
-    """Those of `read`. The largest horizon says how much thought must follow a position."""
+    """The settings of `read`. The largest horizon says how much thought must follow a position."""
 
     positions: int | Literal["all"]
     seed: int
@@ -407,15 +413,15 @@ class ReadSettings(LoadSettings, total=False):
 
 
 class FitSettings(LoadSettings, RaySettings):
-    """Those of every fit."""
+    """The settings of every fit."""
 
 
 class ExperimentSettings(DeviceSettings, RaySettings):
-    """Those of every experiment. All else is the run's own."""
+    """The settings of every experiment. All else is the run's own."""
 
 
 class ScoringSettings(TypedDict, total=False):
-    """Those that can change with no model."""
+    """The settings that can change with no model."""
 
     horizons: Sequence[int]
     margin: float

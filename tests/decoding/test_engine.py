@@ -71,6 +71,29 @@ def test_stepped_log_probs_equal_one_full_pass(dtype, gap, paged, device):
     assert (plan_cache(model).layout is not None) == paged
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_a_window_in_the_config_counts_only_where_the_model_applies_it(architecture):
+    model = tiny_model(architecture, sliding_window=80)
+    ids = model.probe_ids(200)
+    with torch.no_grad():
+        full = model.network(torch.tensor([ids])).logits[0].log_softmax(-1)
+    ((branch,),) = decode_all(model, [Job(ids, score_from=1)], GREEDY)
+    assert branch.log_probs == pytest.approx(full[range(199), ids[1:]].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(("bias", "kept_as"), [(0, torch.bfloat16), (120, torch.float32)])
+def test_attention_scores_in_the_thousands_get_a_wider_cache(bias, kept_as):
+    # The last dimension of a head then hardly rotates, so the bias adds the same to every score.
+    rotation = {"rope_type": "default", "rope_theta": 1e12}
+    network = tiny_network("qwen2", tiny_tokenizer(), head_dim=64, rope_parameters=rotation)
+    network.set_attn_implementation("sdpa")
+    attention = network.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight.data[63::64], projection.bias.data[63::64] = 0, bias
+    model = load_model(network.bfloat16(), tiny_tokenizer())
+    assert plan_cache(model).layout[0].dtype == kept_as
+
+
 def test_samples_do_not_depend_on_batch_or_order(device):
     model, jobs = tiny_model(device=device), mixed_jobs()
     alone = written(model, jobs, rows=1)

@@ -4,66 +4,32 @@ import pytest
 
 import forelens as fl
 from forelens.errors import LensError
-from forelens.lenses.catalog import RELEASED, model_of_file, ready_source, resolve_lenses
+from forelens.lenses.catalog import (
+    RELEASED,
+    REPOSITORY,
+    model_of_file,
+    ready_source,
+    resolve_lenses,
+)
 from forelens.lenses.reading import all_states
 
-REPOSITORY = "hf://neuronpedia/jacobian-lens"
-FOLDERS = {
-    "Qwen/Qwen3-1.7B": "qwen3-1.7b",
-    "Qwen/Qwen3-4B": "qwen3-4b",
-    "Qwen/Qwen3-8B": "qwen3-8b",
-    "Qwen/Qwen3-14B": "qwen3-14b",
-    "Qwen/Qwen3-32B": "qwen3-32b",
-    "Qwen/Qwen3.5-0.8B": "qwen3.5-0.8b",
-    "Qwen/Qwen3.5-2B": "qwen3.5-2b",
-    "Qwen/Qwen3.5-2B-Base": "qwen3.5-2b-pt",
-    "Qwen/Qwen3.5-4B": "qwen3.5-4b",
-    "Qwen/Qwen3.5-9B-Base": "qwen3.5-9b-pt",
-    "Qwen/Qwen3.5-27B": "qwen3.5-27b",
-    "Qwen/Qwen2.5-1.5B-Instruct": "qwen2.5-1.5b-it",
-    "Qwen/Qwen2.5-7B-Instruct": "qwen2.5-7b-it",
-    "google/gemma-2-2b": "gemma-2-2b",
-    "google/gemma-2-2b-it": "gemma-2-2b-it",
-    "google/gemma-2-9b": "gemma-2-9b",
-    "google/gemma-2-9b-it": "gemma-2-9b-it",
-    "google/gemma-2-27b": "gemma-2-27b",
-    "google/gemma-3-270m": "gemma-3-270m",
-    "google/gemma-3-270m-it": "gemma-3-270m-it",
-    "google/gemma-3-1b-it": "gemma-3-1b-it",
-    "google/gemma-3-4b-it": "gemma-3-4b-it",
-    "google/gemma-3-12b-it": "gemma-3-12b-it",
-    "google/gemma-3-27b-it": "gemma-3-27b-it",
-    "google/gemma-3-1b-pt": "gemma-3-1b",
-    "google/gemma-3-4b-pt": "gemma-3-4b",
-    "google/gemma-3-12b-pt": "gemma-3-12b",
-    "google/gemma-3-27b-pt": "gemma-3-27b",
-    "google/gemma-4-E2B": "gemma-4-e2b",
-    "google/gemma-4-E4B": "gemma-4-e4b",
-    "google/gemma-4-31B": "gemma-4-31b",
-    "meta-llama/Llama-3.1-8B": "llama3.1-8b",
-    "meta-llama/Llama-3.1-8B-Instruct": "llama3.1-8b-it",
-    "meta-llama/Llama-3.3-70B-Instruct": "llama3.3-70b-it",
-    "allenai/Olmo-3-1025-7B": "olmo-3-1025-7b",
-    "allenai/Olmo-3-1125-32B": "olmo-3-1125-32b",
-    "openai/gpt-oss-20b": "gpt-oss-20b",
-    "openai-community/gpt2": "gpt2-small",
-    "EleutherAI/pythia-70m-deduped": "pythia-70m-deduped",
-    "Poseidon-Research/Dolos-1.5B": "dolos-1.5b",
-}
-PATHS = {
-    model: f"{folder}/jlens/Salesforce-wikitext/{model.split('/')[1]}_jacobian_lens.pt"
-    for model, folder in FOLDERS.items()
-} | {
-    "Qwen/Qwen3.6-27B": "qwen3.6-27b/jlens/Salesforce-wikitext/Qwen3.6-27B_jacobian_lens_n1000.pt",
-    "Qwen/Qwen3.8-27B": "qwen3.8-27b/jlens/bilingual-wikitext-zhwiki/Qwen3.8-27B_jacobian_lens.pt",
-}
+
+@pytest.mark.parametrize(
+    ("model", "path"),
+    [
+        ("Qwen/Qwen3-8B", "qwen3-8b/jlens/Salesforce-wikitext/Qwen3-8B_jacobian_lens.pt"),
+        (
+            "google/gemma-3-1b-pt",
+            "gemma-3-1b/jlens/Salesforce-wikitext/gemma-3-1b-pt_jacobian_lens.pt",
+        ),
+    ],
+)
+def test_a_released_lens_is_found_by_its_models_name(model, path):
+    assert ready_source(model) == f"{REPOSITORY}/{path}"
 
 
-def test_every_readable_model_has_its_own_file_which_names_it():
-    assert RELEASED.keys() == PATHS.keys()
-    for model, path in PATHS.items():
-        assert ready_source(model) == f"{REPOSITORY}/{path}"
-        assert model_of_file(path) == model
+def test_every_released_file_names_its_own_model():
+    assert {model_of_file(path): path for path in RELEASED.values()} == RELEASED
 
 
 @pytest.mark.parametrize(

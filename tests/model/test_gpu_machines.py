@@ -11,7 +11,7 @@ import forelens as fl
 from forelens.decoding.engine import decode_all
 from forelens.decoding.jobs import Job
 from forelens.errors import GIB, SettingsError
-from forelens.model import anatomy, loading
+from forelens.model import anatomy, placement
 from forelens.model import device as device_module
 from forelens.settings import Sampling
 from tests.support.tiny_models import tiny_model
@@ -47,7 +47,7 @@ def test_the_default_dtype_is_quick_on_the_device(
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(device_module, "cpu_has_bfloat16", lambda: capability)
-    assert loading._choose_dtype("auto", torch.device(device), parameters) == expected
+    assert placement.choose_dtype("auto", torch.device(device), parameters) == expected
 
 
 def test_an_old_gpu_is_never_asked_for_a_widened_bfloat16_product(monkeypatch):
@@ -81,9 +81,32 @@ def test_without_flash_attention_no_kernel_is_given_grouped_heads(monkeypatch):
 def test_only_the_gpus_that_are_used_are_opened(needed, used, monkeypatch):
     opened = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(loading, "free_bytes", lambda gpu: opened.append(gpu.index) or 24 * GIB)
-    assert list(loading._room_for(needed * GIB, "cuda")) == [f"cuda:{n}" for n in range(used)]
+    monkeypatch.setattr(placement, "free_bytes", lambda gpu: opened.append(gpu.index) or 24 * GIB)
+    assert list(placement.room_for(needed * GIB, "cuda")) == [f"cuda:{n}" for n in range(used)]
     assert opened == list(range(used))
+
+
+@pytest.mark.parametrize(
+    ("free", "used"), [([3, 80, 80], [1]), ([1, 15, 2, 15, 80], [1, 3]), ([20, 80], [1])]
+)
+def test_a_busy_gpu_is_passed_over(free, used, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
+    monkeypatch.setattr(placement, "free_bytes", lambda gpu: free[gpu.index] * GIB)
+    assert list(placement.room_for(16 * GIB, "cuda")) == [f"cuda:{n}" for n in used]
+
+
+def test_weights_are_shared_out_by_each_gpus_room():
+    limits = placement.placement(60 * GIB, {"cuda:0": 80 * GIB, "cuda:2": 20 * GIB})["max_memory"]
+    assert limits == {0: pytest.approx(1.1 * 48 * GIB), 2: 20 * GIB}
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_stops_the_command(model_folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    with pytest.raises(SettingsError, match=r"capability 7\.0.*cu126 build"):
+        fl.load_model(model_folder)
 
 
 @pytest.mark.parametrize(

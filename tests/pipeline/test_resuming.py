@@ -16,6 +16,7 @@ from forelens.pipeline import study as study_module
 from forelens.pipeline.fit import checkpoint_for
 from forelens.store import tables
 from forelens.store.folder import RunFolder
+from forelens.store.resume import with_kept_settings
 from tests.support.command import forelens
 from tests.support.faults import (
     assert_same_run,
@@ -185,6 +186,27 @@ def test_a_run_keeps_the_settings_that_it_was_begun_with(model_folder, tmp_path,
 )
 def test_a_changed_setting_is_refused_by_name(model_folder, out, flags, named):
     assert_refused(tiny_study(model_folder, out, *flags), out, named, "another --out")
+
+
+def test_naming_a_file_or_a_preset_again_keeps_the_settings_given_with_it():
+    begun = fl.Study(
+        preset="replication", model="mine", donors="kind", questions="a.xlsx", sheet="B"
+    )
+    again = with_kept_settings(begun, fl.Study(preset="replication", questions="a.xlsx"))
+    assert (again.model, again.donors, again.sheet, again.limit) == ("mine", "kind", "B", 48)
+    assert with_kept_settings(begun, fl.Study(questions="other.xlsx")).sheet is None
+    assert with_kept_settings(fl.Study(), fl.Study(preset="replication")).positions == 12
+
+
+def test_a_call_with_a_loaded_lens_resumes_before_any_reading(model_folder, tmp_path):
+    random_lens(tmp_path / "lens.safetensors")
+    lens = fl.load_lens(tmp_path / "lens.safetensors")
+    settings = {"model": model_folder, "limit": 4, "max_new_tokens": 60}
+    stopped = mock.patch.object(study_module, "_store_readings", side_effect=KeyboardInterrupt)
+    with stopped, pytest.raises(KeyboardInterrupt):
+        fl.run(fl.Study(**settings, lenses=["logit"]), tmp_path / "run", lenses=[lens])
+    resumed = fl.run(fl.Study(**settings), tmp_path / "run", lenses=[lens])
+    assert resumed.study.lenses == ("logit", "jacobian")
 
 
 def test_a_model_is_known_by_its_contents(model_folder, whole, out, tmp_path):

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forelens.records import Question, Trace, Vocabulary
-from forelens.scoring.metrics import LAG_WINDOWS, RECALL_METRICS, Measure, top_token_outcomes
+from forelens.scoring.metrics import RECALL_METRICS, Measure, top_token_outcomes
 from forelens.scoring.positions import ReadPositions
 from forelens.scoring.readouts import Readout, Readouts
+from forelens.scoring.score import LAG_WINDOWS
 from forelens.scoring.words import Words
 from forelens.settings import FORESIGHT_LAGS
 

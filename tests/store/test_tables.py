@@ -15,7 +15,7 @@ from forelens.pipeline.plan import missing_readings
 from forelens.records import Trace
 from forelens.store import tables as tables_module
 from forelens.store.folder import RunFolder
-from forelens.store.resume import drop_orphans, stored_traces
+from forelens.store.resume import drop_orphans, stored_trace_keys
 from forelens.store.tables import TRACES, Shards, to_table
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -59,7 +59,7 @@ def test_traces_merge_alike_however_they_were_written(keys, data):
         folder = RunFolder(path)
         scatter(data, folder.traces, keys, traces_table)
         assert folder.read_traces() == [trace(key) for key in sorted(keys)]
-        assert stored_traces(folder) == set(keys)
+        assert stored_trace_keys(folder) == set(keys)
 
 
 @seeded

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import psutil
@@ -59,7 +60,7 @@ def nodes(running_nodes):
 
 @pytest.fixture
 def pool_of(nodes):
-    """DonorGroups of workers that hold no model, and so start quickly."""
+    """Pools of workers that hold no model, and so start quickly."""
     with ray_pool.connected(nodes.address):
         yield lambda make=int, identify=lambda _: {}: ray_pool.ray_pool(make, identify, 1)
 
@@ -120,6 +121,24 @@ def test_a_sole_item_comes_once_and_a_stream_comes_whole(nodes, pool_of):
         assert pool.size == 1
     assert set(streamed) == {1, -1, 2, -2}
     assert len(streamed) == 6
+
+
+def test_a_shard_that_starts_again_sees_the_progress_made(nodes, pool_of, tmp_path):
+    def count_on(got, _worker, _shard):
+        for number in range(len(got), 6):
+            if number == 4 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            time.sleep(0.6)
+            yield number
+
+    got = []
+    nodes.add()
+    with pool_of() as pool:
+        wait_for_all(pool)
+        for number in pool.map(partial(count_on, got), [None]):
+            got.append(number)
+    assert got == list(range(6)) and (tmp_path / "died").exists()
 
 
 def test_results_come_before_their_shard_ends(pool_of, tmp_path):

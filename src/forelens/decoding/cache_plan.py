@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -27,6 +28,8 @@ from forelens.model.model import Model
 
 # The share of the free memory that a cache may take. The rest is for the steps' own work.
 CACHE_SHARE = 0.6
+# `BagStep` has its scores in the cache's dtype. If they would be coarser than this, it is fp32.
+MOST_ROUNDING = 1 / 8
 
 _plans: WeakKeyDictionary[Model, "CachePlan"] = WeakKeyDictionary()
 
@@ -82,6 +85,8 @@ def _checked_plan(model: Model) -> CachePlan:
     if computed is not None:
         model.rewire(fuse_blocks=True)
         for plan in paged_plans(model, [layer.keys[:, :, :1].clone() for layer in computed.layers]):
+            if plan.kernel is BagStep and _score_rounding(model, plan, ids, plain) > MOST_ROUNDING:
+                plan = CachePlan([keys.float() for keys in plan.layout or ()])
             if _reproduces(model, plan, ids, plain):
                 return plan
             instead = "transformers' own cache" if plan.kernel is BagStep else "a plainer kernel"
@@ -100,6 +105,30 @@ def paged_plans(model: Model, layout: list[Tensor]) -> Iterator[CachePlan]:
         spread = len({model.device, *model.anatomy.block_devices}) > 1
         yield CachePlan(layout, TritonStep, model.anatomy.routes.cuda_graphs and not spread)
     yield CachePlan(layout)
+
+
+def _score_rounding(model: Model, plan: CachePlan, ids: tuple[int, ...], plain: Tensor) -> float:
+    """How coarsely the plan holds the largest attention score. Biases take some into thousands."""
+    found = [0.0]
+
+    class Watched(BagStep):
+        def attend(
+            self,
+            layer: int,
+            queries: Tensor,
+            keys: Tensor,
+            values: Tensor,
+            scaling: float,
+            *variant: Any,
+        ) -> Tensor:
+            own = keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1)
+            score = scaling * float((queries.float() * own).sum(-1).abs().max())
+            found.append(score * torch.finfo(self.dtype).eps)
+            return super().attend(layer, queries, keys, values, scaling, *variant)
+
+    if model.dtype != torch.float32:
+        _reproduces(model, CachePlan(plan.layout, Watched), ids[:6], plain)
+    return max(found)
 
 
 def _reproduces(

@@ -14,6 +14,7 @@ from torch import Tensor
 from forelens.decoding.cache_plan import plan_cache
 from forelens.decoding.jobs import Branch, Job, LiveEdit, Row, Task
 from forelens.decoding.kv_cache import Demand, Feed, Hooks, padded_tokens
+from forelens.decoding.paged_attention import PAGE
 from forelens.decoding.sampling import Guess, Guesser, draw
 from forelens.model.device import stream_retrying_smaller
 from forelens.model.edits import Editor, RowEdit
@@ -86,6 +87,8 @@ class _Batch:
         self.model, self.waiting, self.live = model, waiting, live
         self.tasks: list[Task] = []
         self.rows: list[Row] = []
+        self.crowded = False
+        """A task was evicted, and none has finished since."""
         size = max(size, *(len(task.branches) for task in waiting))
         self.free_slots = list(range(size))
         self.editor = Editor(
@@ -111,7 +114,7 @@ class _Batch:
     def step(self, sampling: Sampling) -> list[Task]:
         feeds, guesses = self._feeds()
         while not self.caches[0].can_step(feeds):
-            evicted = self.tasks.pop()
+            evicted, self.crowded = self.tasks.pop(), True
             self.waiting.appendleft(evicted)
             self._remove([row for row in self.rows if row.task is evicted])
             feeds, guesses = self._feeds()
@@ -124,16 +127,20 @@ class _Batch:
                 self.guesser.learn(guesses[row][: len(tokens) - 1], right)
         self._remove([row for row in self.rows if not row.ahead or row.task.finished])
         advanced, self.tasks = self.tasks, [task for task in self.tasks if not task.finished]
+        self.crowded &= len(self.tasks) == len(advanced)
         return advanced
 
     def _refill(self) -> Iterator[None]:
+        if self.crowded or not self.waiting:
+            return
+        # Rows that are retracing their text are certain to need these pages too.
+        owed = [Demand(1, 0, row.ahead, row.ahead) for row in self.rows if row.ahead > PAGE]
         demands: list[Demand] = []
         joining = 0
         for task in self.waiting:
             wanted = [*demands, task.demand()]
-            if joining + wanted[-1].rows > len(self.free_slots) or not self.caches[0].has_room(
-                wanted
-            ):
+            has_slots = joining + wanted[-1].rows <= len(self.free_slots)
+            if not (has_slots and self.caches[0].has_room(owed + wanted)):
                 break
             demands, joining = wanted, joining + wanted[-1].rows
         worthwhile = len(demands) == len(self.waiting) or joining >= REFILL_SHARE * len(self.rows)
@@ -165,7 +172,7 @@ class _Batch:
         guesses = {}
         if self.guesser is not None:
             alone = [r for r in self.rows if len(r.siblings) == 1 == known[r.task] and r.writes]
-            found = self.guesser.guesses([row.ids for row in alone], len(self.rows))
+            found = self.guesser.guesses([row.searchable() for row in alone], len(self.rows))
             guesses = {row: some for row, some in zip(alone, found, strict=True) if some}
         wanted = []
         for row in self.rows:

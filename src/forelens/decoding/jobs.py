@@ -151,6 +151,12 @@ class Row:
     ids: list[int]
     """The prompt, and what has been written."""
     siblings: Sequence["Row"] = ()
+    _characters: str = ""
+
+    def searchable(self) -> str:
+        """Its tokens as one character each, in which a search runs at the speed of C."""
+        self._characters += "".join(map(chr, self.ids[len(self._characters) :]))
+        return self._characters
 
     @property
     def ahead(self) -> int:

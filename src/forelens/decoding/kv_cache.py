@@ -222,7 +222,8 @@ class PagedCache:
         for run, pages in zip(runs, held, strict=True):
             table[first : (first := first + len(run)), : len(pages)] = pages[:columns]
         inputs = [torch.from_numpy(fed), torch.from_numpy(table)]
-        forward = partial(self._forward, partial(RunStep, runs=runs) if long else self._kernel)
+        by_run = partial(RunStep, runs=runs, by_token=self._kernel)
+        forward = partial(self._forward, by_run if long else self._kernel)
         return forward(*inputs) if replayer is None else replayer(forward, inputs, hooks)[:count]
 
     def _forward(self, kernel: Callable[..., PagedStep], fed: Tensor, table: Tensor) -> Tensor:

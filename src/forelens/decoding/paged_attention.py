@@ -140,9 +140,14 @@ class RunStep(PagedStep):
     """Long runs of tokens, as in prefilling: each row's pages are gathered, and go through SDPA."""
 
     def __init__(
-        self, pools: Sequence[Pool], positions: Tensor, table: Tensor, runs: Sequence[range]
+        self,
+        pools: Sequence[Pool],
+        positions: Tensor,
+        table: Tensor,
+        runs: Sequence[range],
+        by_token: type[PagedStep] = BagStep,
     ) -> None:
-        """`runs` has the positions that each row feeds."""
+        """`runs` has the positions that each row feeds. `by_token` does what SDPA can't."""
         super().__init__(pools, positions, table)
         self._runs, self._lengths = runs, [len(run) for run in runs]
         self._pages = [
@@ -150,7 +155,7 @@ class RunStep(PagedStep):
             for run, rows in zip(runs, table.split(self._lengths), strict=True)
         ]
         self._masks: dict[tuple[range, int | None], Tensor] = {}
-        self._by_token = BagStep(pools, positions, table)
+        self._by_token = by_token(pools, positions, table)
 
     def read(self, pool: Pool, queries: Tensor, scaling: float, variant: Variant) -> Tensor:
         if variant.softcap or variant.sinks is not None:  # SDPA has neither.

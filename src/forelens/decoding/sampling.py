@@ -99,13 +99,16 @@ class Guesser:
         self._right = {matched: PRIOR_TRIES * matched / (matched + 3) for matched in ENDINGS}
         self._tried = dict.fromkeys(ENDINGS, PRIOR_TRIES)
 
-    def guesses(self, texts: Sequence[Sequence[int]], rows: int) -> list[list[Guess]]:
-        """For each text, those likely enough to be worth their place in a step of `rows` rows."""
+    def guesses(self, texts: Sequence[str], rows: int) -> list[list[Guess]]:
+        """For each text, those likely enough to be worth their place in a step of `rows` rows.
+
+        A text has one character for each token.
+        """
         # A guess costs one token, and a right one saves a token's share of a step.
         least_chance = rows / (rows + self._free)
         if max(map(self._chance, ENDINGS)) <= least_chance:
             return [[] for _ in texts]
-        return [self._following(ids, least_chance) for ids in texts]
+        return [self._following(text, least_chance) for text in texts]
 
     def learn(self, guesses: Sequence[Guess], right: int) -> None:
         for number, guess in enumerate(guesses[: right + 1]):
@@ -115,9 +118,8 @@ class Guesser:
     def _chance(self, matched: int) -> float:
         return self._right[matched] / self._tried[matched]
 
-    def _following(self, ids: Sequence[int], least_chance: float) -> list[Guess]:
-        # As characters, tokens are searched at the speed of C.
-        text, chance = "".join(map(chr, ids)), 1.0
+    def _following(self, text: str, least_chance: float) -> list[Guess]:
+        chance = 1.0
         found: list[Guess] = []
         while len(found) < MOST_GUESSES:
             places = ((size, text.rfind(text[-size:], 0, -1)) for size in ENDINGS)

@@ -40,7 +40,7 @@ _AGAINST_LOGIT = {
 }
 
 
-class Outcome(NamedTuple):
+class EffectColumn(NamedTuple):
     """A column of figures, one a trial, and how to show it."""
 
     column: str
@@ -62,7 +62,7 @@ def effect_of(values: pd.Series, margin: float = 0.0, *, share: bool = False) ->
     return Effect(mean, low, high, len(means), len(values), margin)
 
 
-def effect_rows(experiment: str, trials: pd.DataFrame, *outcomes: Outcome) -> Iterator[Row]:
+def effect_rows(experiment: str, trials: pd.DataFrame, *outcomes: EffectColumn) -> Iterator[Row]:
     """A row of effects for each outcome in each condition, direction and dose that `trials` has."""
     unstated = {"condition": "", "direction": NONE, "dose": np.nan}
     trials = trials.assign(**{k: v for k, v in unstated.items() if k not in trials})

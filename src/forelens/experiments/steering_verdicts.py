@@ -9,7 +9,7 @@ from forelens.experiments.effects import (
     NONE,
     RANDOM,
     UNRELATED,
-    Outcome,
+    EffectColumn,
     against_logit,
     band_notes,
     by_direction,
@@ -97,13 +97,13 @@ def _remove(trials: Trials, rows: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         REMOVE,
         _curves(rows),
-        Outcome("own", "change in the word's log probability"),
-        Outcome("others", "change in the other tokens' log probability"),
+        EffectColumn("own", "change in the word's log probability"),
+        EffectColumn("others", "change in the other tokens' log probability"),
     )
     trials.rows += effect_rows(
         REMOVE,
         whole.assign(condition=whole["foreseen_by"]).sort_values("condition", kind="stable"),
-        Outcome("own", "change in the word's log probability, by the lens that foresaw it"),
+        EffectColumn("own", "change in the word's log probability, by the lens that foresaw it"),
     )
     loss, others = (-by_direction(whole, name, ["trial"]) for name in ("own", "others"))
     contrasts = {
@@ -130,9 +130,11 @@ def _plant(trials: Trials, rows: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         PLANT,
         _curves(rows),
-        Outcome("later", "share written later, and not at once", share=True),
-        Outcome("at_once", "share written at once", share=True),
-        Outcome("fluency", "change in fluency: log probability a token, to the unedited model"),
+        EffectColumn("later", "share written later, and not at once", share=True),
+        EffectColumn("at_once", "share written at once", share=True),
+        EffectColumn(
+            "fluency", "change in fluency: log probability a token, to the unedited model"
+        ),
     )
     # Every dose counts alike, so none is chosen by its result.
     dosed = rows.assign(gain=rows["later"].astype(float) - _unedited(rows, "later"))
@@ -157,8 +159,8 @@ def _swap(trials: Trials, rows: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         SWAP,
         _curves(rows),
-        Outcome("follows", "share of answers that follow the swap", share=True),
-        Outcome("right", "share of answers that stay right", share=True),
+        EffectColumn("follows", "share of answers that follow the swap", share=True),
+        EffectColumn("right", "share of answers that stay right", share=True),
     )
     if kept < LEAST_QUESTIONS <= tried or not kept:
         reason = (

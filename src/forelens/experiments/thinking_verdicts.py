@@ -18,7 +18,7 @@ from forelens.experiments.effects import (
     JACOBIAN,
     NONE,
     RANDOM,
-    Outcome,
+    EffectColumn,
     against_logit,
     band_notes,
     by_direction,
@@ -128,12 +128,14 @@ def _accuracy(trials: Trials, rows: pd.DataFrame) -> None:
         trials.notes.append(
             f"The token budget ended {counted(unended, 'answer')}, graded as far as written."
         )
-    trials.rows += effect_rows("accuracy", answered, Outcome("right", "share right", share=True))
+    trials.rows += effect_rows(
+        "accuracy", answered, EffectColumn("right", "share right", share=True)
+    )
     trials.rows += effect_rows(
         "length",
         rows,
-        Outcome("length", "tokens written"),
-        Outcome("cut_off", "share of thoughts cut off", share=True),
+        EffectColumn("length", "tokens written"),
+        EffectColumn("cut_off", "share of thoughts cut off", share=True),
     )
     right = answered.pivot(index="question_id", columns="thinking", values="right")
     right = right.reindex(columns=[True, False]).astype(float).dropna()
@@ -158,13 +160,13 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         REMOVAL,
         rows,
-        Outcome("right", "share that reach the right answer", share=True),
-        Outcome("cut_off", "share of thoughts cut off", share=True),
+        EffectColumn("right", "share that reach the right answer", share=True),
+        EffectColumn("cut_off", "share of thoughts cut off", share=True),
     )
     trials.rows += effect_rows(
         REMOVAL,
         interaction.reset_index().melt("question_id", value_name="interaction"),
-        Outcome(
+        EffectColumn(
             "interaction",
             "interaction: extra harm when not thinking",
             share=True,
@@ -258,9 +260,9 @@ def add_readability(trials: Trials, rows: pd.DataFrame) -> None:
         floors = found.assign(condition=found["condition"] + ", floor", read=found["floor"])
         both = pd.concat([found, floors]).sort_values("thinking", ascending=False, kind="stable")
         for lag, when in _WHEN.items():
-            read = Outcome("read", f"share in which the {subject} is read {when}", share=True)
+            read = EffectColumn("read", f"share in which the {subject} is read {when}", share=True)
             trials.rows += effect_rows(READABILITY, both[both["lag"] == lag], read)
-        lead = Outcome("lead", f"tokens from first reading the {subject} to writing it")
+        lead = EffectColumn("lead", f"tokens from first reading the {subject} to writing it")
         trials.rows += effect_rows(READABILITY, found[found["lag"] == 1], lead)
         early = found[(found["lag"] == EARLY) & (found["direction"] == JACOBIAN)]
         for mode, some in early.set_index("question_id").groupby("condition", sort=False):

@@ -74,7 +74,12 @@ class FittedLens:
 
     @classmethod
     def fit(cls, fit: "Fit", **options: Any) -> Self:
-        """Make a lens of this kind. `options` are those of its call in `api`."""
+        """Make a lens of this kind. `options` are those of its call in `api`.
+
+        Check them, call `fit.start()` to load the workers, and do the work with `fit.pool`. To
+        resume, begin from `fit.checkpoint.stored`, and call its `save` as you go, the last time
+        with `now=True`. Give the lens `fit.provenance`, with whatever you have added to it.
+        """
         raise NotImplementedError
 
     @classmethod

@@ -12,7 +12,7 @@ from forelens.decoding.kv_cache import Demand, Feed, Hooks, Prefix, in_steps
 from forelens.lenses.lens import Lens, LogitLens, transported
 from forelens.model.device import rows_that_fit, stream_retrying_smaller
 from forelens.model.model import Model
-from forelens.records import Trace
+from forelens.records import OUTPUT, Trace
 from forelens.settings import TOP_K
 from forelens.store.tables import READINGS
 
@@ -25,7 +25,7 @@ GROUP_STEPS = 4
 
 def output_baseline(model: Model) -> Lens:
     """The model's own next-token ranking: the logit lens at the last block."""
-    return LogitLens([model.blocks - 1], name="output")
+    return LogitLens([model.blocks - 1], name=OUTPUT)
 
 
 def read_traces(

@@ -40,6 +40,7 @@ RIDGE = 1e-3
 LEARNING_RATE = 0.008
 BATCH_TOKENS = 256
 CPU_CHUNK_TOKENS = 128
+SUMMED_TOKENS = 4096
 PROMPT_TOKENS = 512
 HELD_OUT_SHARE = 1 / 32
 
@@ -217,24 +218,16 @@ def _train(
     head: Head, states: Tensor, last_states: Tensor, divergence: Divergence
 ) -> tuple[Tensor, Tensor]:
     """One layer's W and b."""
-    states, last_states = (each.to(head.device, torch.float32) for each in (states, last_states))
-    # The head ignores a state's length, so all targets are given the same one.
-    scale = last_states.norm(dim=-1).median()
-    targets = functional.normalize(last_states, dim=-1) * scale
-    centre, whitening = _whitening(states)
-    inputs = linear(states - centre, whitening.T)
-    weight = (targets - targets.mean(0)).T @ inputs / len(inputs)
-    bias = targets.mean(0)
-
-    spread = targets.std(0, correction=0)
+    centre, whitening, weight, bias, spread = _regression(states, last_states, head.device)
+    whiten = packed(whitening.T.contiguous())
     weight_step, bias_step = torch.zeros_like(weight), torch.zeros_like(bias)
     rate = LEARNING_RATE / head.width**0.5
     optimiser = torch.optim.Adam([weight_step, bias_step], rate, fused=True)
-    order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
     batches = order.split(BATCH_TOKENS)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
     for batch in batches:
-        some = inputs[batch]
+        some = linear(states[batch].to(centre) - centre, whiten)
         moved = linear(
             some, torch.addcmul(weight, spread[:, None], weight_step), bias + spread * bias_step
         )
@@ -251,15 +244,52 @@ def _train(
     return weight - torch.eye(head.width, device=weight.device), bias
 
 
-def _whitening(states: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean, and the inverse square root of the covariance with its ridge."""
-    centre = states.mean(0)
-    covariance = ((states - centre).T @ (states - centre) / len(states)).cpu().double()
-    variances, axes = torch.linalg.eigh(covariance)
+class _Regression(NamedTuple):
+    """The ridge regression of the last state on a layer's whitened state."""
+
+    centre: Tensor
+    whitening: Tensor
+    weight: Tensor
+    bias: Tensor
+    spread: Tensor
+    """The targets' standard deviation in each dimension."""
+
+
+def _regression(states: Tensor, last_states: Tensor, device: torch.device) -> _Regression:
+    """Both are on the CPU, and go to the `device` a part at a time."""
+
+    def parts(whole: Tensor) -> Iterator[Tensor]:
+        return (part.to(device, torch.float32) for part in whole.split(SUMMED_TOKENS))
+
+    # The head ignores a state's length, so all targets are given the same one.
+    scale = torch.cat([part.norm(dim=-1) for part in parts(last_states)]).median()
+
+    def targets() -> Iterator[Tensor]:
+        return (functional.normalize(part, dim=-1) * scale for part in parts(last_states))
+
+    count, width = states.shape
+    centre, bias = (
+        torch.stack([part.sum(0) for part in each]).sum(0) / count
+        for each in (parts(states), targets())
+    )
+    covariance, crossed = torch.zeros(2, width, width, device=device)
+    variance = torch.zeros_like(bias)
+    for inputs, outputs in zip(parts(states), targets(), strict=True):
+        inputs, outputs = inputs - centre, outputs - bias
+        covariance += inputs.T @ inputs / count
+        crossed += outputs.T @ inputs / count
+        variance += outputs.square().sum(0) / count
+    whitening = _whitening(covariance, count)
+    return _Regression(centre, whitening, crossed @ whitening, bias, variance.sqrt())
+
+
+def _whitening(covariance: Tensor, count: int) -> Tensor:
+    """The inverse square root of the covariance of `count` states, with its ridge."""
+    variances, axes = torch.linalg.eigh(covariance.cpu().double())
     # With few tokens for each dimension, a heavier ridge keeps noise out of the fit.
-    ridge = (RIDGE + len(covariance) / len(states)) * variances.median().clamp(min=0)
+    ridge = (RIDGE + len(covariance) / count) * variances.median().clamp(min=0)
     floor = 1e-6 * variances[-1] + 1e-12
-    return centre, (axes * (variances.clamp(min=0) + ridge + floor).rsqrt()).to(states)
+    return (axes * (variances.clamp(min=0) + ridge + floor).rsqrt()).to(covariance)
 
 
 def _within(texts: Iterable[list[int]], tokens: int) -> Iterator[list[int]]:

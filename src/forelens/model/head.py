@@ -160,7 +160,8 @@ class Head:
 
     @cached_property
     def _screen_weight(self) -> Tensor | None:
-        if not has_bfloat16(self.device) or self.bias is not None:
+        native = self.weight.is_mps and self.weight.dtype == torch.bfloat16
+        if not (native or has_bfloat16(self.device)) or self.bias is not None:
             return None
         return packed(self._padded_weight.bfloat16())
 

@@ -1,7 +1,5 @@
-"""Load a model and its tokenizer, on a sensible device and in a sensible dtype."""
+"""Load a model and its tokenizer, or take one that is already loaded."""
 
-import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,8 +13,8 @@ from forelens.console import notify
 from forelens.errors import GIB, ModelError, SettingsError
 from forelens.hub import cached_commit, fetching
 from forelens.model.chat import Chat
-from forelens.model.device import free_bytes, has_bfloat16
 from forelens.model.model import Model
+from forelens.model.placement import choose_device, choose_dtype, placement, room_for
 from forelens.settings import DEFAULT_MODEL, Study, checked
 
 ModelSource: TypeAlias = "str | Path | Model | transformers.PreTrainedModel"
@@ -24,9 +22,6 @@ ModelSource: TypeAlias = "str | Path | Model | transformers.PreTrainedModel"
 Tokenizer: TypeAlias = "transformers.PreTrainedTokenizerBase | Chat"
 
 ROUND_TRIP = "a b\n ℕ"
-LARGE_MODEL_PARAMETERS = 10**9
-# Weights may take this share of a GPU's free memory before another GPU is taken as well.
-WEIGHTS_SHARE = 0.75
 
 
 def load_model(
@@ -50,7 +45,7 @@ def load_model(
     chat = load_chat(model, tokenizer, markers=markers, **options)
     name, commit = model_name(model), partial(cached_commit, revision=revision)
     if isinstance(model, str | Path):
-        network = _load_network(name, _choose_device(device), dtype, options)
+        network = _load_network(name, choose_device(device), dtype, options)
         return Model(network, chat, name, commit(name), owned=True)
     loaded = model if isinstance(model, Model) else Model(model, chat, name, commit(name))
     record = loaded.record
@@ -151,79 +146,15 @@ def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def _choose_device(device: str) -> str:
-    if device == "auto" or device.startswith("cuda"):
-        _refuse_unusable_gpu()
-    if device == "auto":
-        if torch.cuda.is_available():
-            return "cuda"
-        return "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        torch.empty(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise SettingsError(
-            f"The device {device!r} is not available here. Use auto, cpu, mps, cuda or cuda:N."
-        ) from error
-    return device
-
-
-def _refuse_unusable_gpu() -> None:
-    """Stop if there is a GPU that torch can't start, as with a driver that is too old.
-
-    torch counts GPUs through the driver's own library, so it still sees that one.
-    """
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if torch.cuda.is_available() or not torch.cuda.device_count():
-            return
-    said = " ".join(str(each.message) for each in caught or ())
-    try:
-        torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:
-        said += str(error)
-    remedy = "Check the driver with nvidia-smi"
-    if found := re.search(r"too old \(found version (\d+)\)", said):
-        major, minor = int(found[1]) // 1000, int(found[1]) % 1000 // 10
-        remedy = f"Its driver supports CUDA {major}.{minor}: update the driver"
-        if major == 12:  # A driver runs every build of its own major version.
-            remedy += ", or install torch's cu126 build (see pytorch.org/get-started)"
-    raise SettingsError(
-        f"This machine has an NVIDIA GPU that torch {torch.__version__}, built for CUDA "
-        f"{torch.version.cuda}, can't start. {remedy}. To do without the GPU, use --device cpu."
-    )
-
-
-def _choose_dtype(dtype: str, device: torch.device, parameters: int) -> torch.dtype:
-    if dtype != "auto":
-        return getattr(torch, dtype)
-    if device.type == "cuda":
-        return torch.bfloat16 if has_bfloat16(device) else torch.float16
-    quick_half = device.type == "mps" or has_bfloat16(device)
-    return torch.bfloat16 if quick_half and parameters > LARGE_MODEL_PARAMETERS else torch.float32
-
-
-def _room_for(needed: float, device: str) -> dict[str, int]:
-    """The devices to use, with their free bytes: on "cuda", as few GPUs as leave room to work.
-
-    Asking a GPU what it has free opens a context on it, which takes memory from its other users.
-    """
-    gpus = (f"cuda:{index}" for index in range(torch.cuda.device_count()))
-    free: dict[str, int] = {}
-    for each in gpus if device == "cuda" else [device]:
-        free[each] = free_bytes(torch.device(each))
-        if needed <= WEIGHTS_SHARE * sum(free.values()):
-            break
-    return free
-
-
 def _load_network(name: str, device: str, dtype_name: str, options: dict[str, Any]) -> Any:
     config, causal = _load_config(name, options), transformers.AutoModelForCausalLM
     with fetching(f"the model {name}", ModelError), _quietly():
         with torch.device("meta"):
             shell = causal.from_config(config, trust_remote_code=options["trust_remote_code"])
-        dtype = _choose_dtype(dtype_name, torch.device(device), shell.num_parameters())
+        dtype = choose_dtype(dtype_name, torch.device(device), shell.num_parameters())
         quantised = getattr(config, "quantization_config", None)
         needed = shell.num_parameters() * (0.5 if quantised else dtype.itemsize)
-        free = _room_for(needed, device)
+        free = room_for(needed, device)
         if needed > sum(free.values()):
             halving = "a half-precision --dtype, " if dtype == torch.float32 else ""
             raise ModelError(
@@ -232,16 +163,12 @@ def _load_network(name: str, device: str, dtype_name: str, options: dict[str, An
                 "smaller model."
             )
         notify(f"Model: {name}, on {' and '.join(free)}, in {str(dtype).removeprefix('torch.')}.")
-        placement: dict[str, Any] = {"device_map": next(iter(free))}
-        if len(free) > 1:
-            limits = {torch.device(gpu).index: size for gpu, size in free.items()}
-            placement = {"device_map": "balanced", "max_memory": limits}
         network, report = causal.from_pretrained(
             name,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # They are refused below, with a better message.
-            **placement,
+            **placement(needed, free),
             **options,
         )
     if unset := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):

@@ -19,7 +19,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         weights: tuple[Tensor, ...] = tuple(each.weight for each in originals)
         self.packed_weight = packed(torch.cat(weights) if len(weights) > 1 else weights[0])
-        biases = [each.bias for each in originals if each.bias is not None]
+        biases: list[Tensor] = [each.bias for each in originals if each.bias is not None]
         self.bias = torch.cat(biases) if biases else None
         self.sizes = [each.out_features for each in originals]
         self.weight = weights[0]  # Some models look it up.
@@ -48,7 +48,9 @@ class FusedBlock(nn.Module):
         attention, mlp = block.self_attn, block.mlp
         self.layer, self.scaling = attention.layer_idx, attention.scaling
         self.heads = config.num_attention_heads, config.num_key_value_heads
-        self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        # Other families ignore a window in their config, or apply it to some layers.
+        windowed = config if config.model_type == "mistral" else attention
+        self.window = getattr(windowed, "sliding_window", None)
         self.rotates = getattr(attention, "use_rope", True)
         # Plain functions, as calling a module costs more than a small model's norm.
         self.before_attention = FusedNorm(block.input_layernorm).forward
@@ -118,10 +120,11 @@ class Rewiring:
     def restore_weights(self) -> None:
         """Give the owner back its plain weights."""
         while self._given_up:
-            joined, originals = self._given_up.pop()
+            joined, originals = self._given_up[-1]
             weights = joined.packed_weight.to_dense().split(joined.sizes)
             for original, weight in zip(originals, weights, strict=True):
                 original.weight.data = weight.clone() if len(weights) > 1 else weight
+            self._given_up.pop()  # Only now, or an interruption would lose the weight.
 
     def _can_pack(self, module: Any) -> bool:
         plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter

@@ -147,13 +147,15 @@ class ExperimentRun:
         missing = ([items[each] for each in shard if each in due] for shard in shards)
         if thinks and due:
             thoughts, budget = sum(rows(items[each]) for each in due), self.study.max_new_tokens
-            texts = UnfinishedTexts(self.folder.unfinished(part), thoughts, budget or 0)
+            path = self.folder.unfinished(f"{self._name}-{part}")
+            texts = UnfinishedTexts(path, thoughts, budget or 0)
+        begun = texts.begun if texts else {}
         store(
             part.capitalize(),
             self.trials,
             ["question_id"],
             {(question_id,) for question_id in due},
-            lambda begun: self.pool.map(partial(work, begun), filter(None, missing)),
+            self.pool.map(partial(work, begun), filter(None, missing)),
             done=len(items) - len(due),
             texts=texts,
         )

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from forelens.console import notify
 from forelens.errors import RunError
-from forelens.lenses.catalog import with_stored_lenses
-from forelens.lenses.lens import Lens
+from forelens.lenses.catalog import resolve_lenses, with_stored_lenses
+from forelens.lenses.lens import Lens, LensSource
 from forelens.model.chat import Chat
 from forelens.questions.question_set import load_questions, take_evenly
 from forelens.records import Question, Trace
@@ -24,7 +24,7 @@ from forelens.store.resume import (
     joined_questions,
     joined_study,
     stored_keys,
-    stored_traces,
+    stored_trace_keys,
     with_kept_settings,
     would_mix,
 )
@@ -32,6 +32,7 @@ from forelens.store.tables import TRACE_KEY, to_records
 from forelens.traces.generating import with_defaults
 from forelens.traces.importing import import_traces
 
+# The tokens of thought in one shard of reading: enough to fill batches, and little to redo.
 SHARD_TOKENS = 16384
 
 
@@ -47,25 +48,26 @@ class Plan:
     to_think: list[tuple[Question, int]]
     """Each thought that is missing: its question and sample number."""
     imported: list[Trace]
-    """Those that are not stored yet."""
+    """The imported traces that are not stored yet."""
     lenses: list[Lens]
     notes: list[str]
 
 
-def resumed_study(folder: RunFolder, study: Study, earlier: Manifest | None) -> Study:
-    """`study` with the folder's own settings, lenses included, wherever it states none."""
-    if not folder.started:
-        return study
-    begun = folder.read_manifest()
-    if earlier is None and "model" in study.stated() and study.model != begun.study.model:
-        return study  # Nothing is stored, and the settings were chosen for another model.
-    resumed = with_kept_settings(begun.study, study)
-    if "lenses" in study.stated():
-        return resumed
+def resumed_request(
+    folder: RunFolder, asked: Study, more_lenses: Sequence[LensSource], earlier: Manifest | None
+) -> tuple[Study, list[Lens]]:
+    """The study and its lenses: as `asked`, and else as the folder's run was begun."""
+    begun = folder.read_manifest() if folder.started else None
+    study = asked if begun is None else with_kept_settings(begun.study, asked)
+    if begun and earlier is None and study.model != begun.study.model:
+        begun, study = None, asked  # Nothing is stored, and those were chosen for another model.
+    if begun is None or "lenses" in asked.stated():
+        return study, resolve_lenses([*asked.lenses, *more_lenses], study.model)
+    given = resolve_lenses(more_lenses, study.model)
     # Those that have readings are loaded again only if there is more to read.
-    read = [lens.name for lens in earlier.lenses] if earlier else []
-    unread = [lens for lens in begun.lenses if lens.source and lens.name not in read]
-    return replace(resumed, lenses=[f"{lens.name}={lens.source}" for lens in unread])
+    settled = {lens.name for lens in (*given, *(earlier.lenses if earlier else ()))}
+    unread = [f"{e.name}={e.source}" for e in begun.lenses if e.source and e.name not in settled]
+    return study, [*resolve_lenses(unread, study.model), *given]
 
 
 def plan_run(
@@ -86,7 +88,7 @@ def plan_run(
                 notes = [*notes, f"Some of the questions came from {source}."]
         imported = _not_stored(folder, imported)
 
-    done, samples = stored_traces(folder), range(0 if study.traces else study.samples)
+    done, samples = stored_trace_keys(folder), range(0 if study.traces else study.samples)
     to_think = [(q, n) for q in questions for n in samples if (q.id, n) not in done]
     for question, _ in to_think:
         chat.prompt_ids(question)  # Refuses one that is too long.
@@ -182,7 +184,7 @@ def missing_readings(
     unbroken one does, and rounds alike.
     """
     done = stored_keys(folder.readings, [*TRACE_KEY, "lens"])
-    for traces in _runs_of_tokens(folder.traces.read()):
+    for traces in _trace_groups(folder.traces.read()):
         lacking = defaultdict(list)
         for trace in traces:
             names = tuple(name for name in lenses if (*trace.key, name) not in done)
@@ -191,7 +193,7 @@ def missing_readings(
         yield from (ReadingShard(some, names) for names, some in lacking.items())
 
 
-def _runs_of_tokens(table: pa.Table | None) -> Iterator[list[Trace]]:
+def _trace_groups(table: pa.Table | None) -> Iterator[list[Trace]]:
     if table is None:
         return
     table = table.sort_by([("question_id", "ascending"), ("sample", "ascending")])

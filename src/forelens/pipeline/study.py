@@ -1,12 +1,11 @@
 """`forelens run`, from questions to the report. Start reading here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from forelens.lenses.catalog import resolve_lenses
 from forelens.lenses.lens import LensSource
 from forelens.lenses.reading import read_in_groups
 from forelens.model.loading import ModelSource, Tokenizer, model_name
@@ -16,9 +15,9 @@ from forelens.pipeline.plan import (
     earlier_run,
     missing_readings,
     plan_run,
-    resumed_study,
+    resumed_request,
 )
-from forelens.records import OUTPUT, Question
+from forelens.records import OUTPUT, Question, TraceKey
 from forelens.report.results import Results, score_and_report
 from forelens.scoring.positions import read_positions
 from forelens.settings import Study
@@ -48,9 +47,8 @@ def run_study(
     folder = RunFolder(out or default_folder(study))
     with folder.writing():
         earlier = earlier_run(folder)
-        study = resumed_study(folder, study, earlier)
+        study, lenses = resumed_request(folder, study, more_lenses, earlier)
         model = study.model if model is None else model
-        lenses = resolve_lenses([*study.lenses, *more_lenses], study.model)
         chat = chat_for(study, model, tokenizer)
         plan = plan_run(folder, study, earlier, chat, lenses)
         with start_workers(plan.study, model, chat, plan.lenses) as pool:
@@ -89,28 +87,30 @@ def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
         return
     size = min(THINKING_SHARD, math.ceil(len(wanted) / pool.size))
     shards = (wanted[start : start + size] for start in range(0, len(wanted), size))
-    store(
-        "Thinking",
-        folder.traces,
-        TRACE_KEY,
-        {(question.id, sample) for question, sample in wanted},
-        lambda begun: pool.map(partial(_think, study, begun), shards),
-        done=len(plan.questions) * study.samples - len(wanted),
-        texts=UnfinishedTexts(folder.unfinished("traces"), len(wanted), study.max_new_tokens or 0),
-    )
+    due = {(question.id, sample) for question, sample in wanted}
+    texts = UnfinishedTexts(folder.unfinished("traces"), len(wanted), study.max_new_tokens or 0)
+    updates = pool.map(partial(_think, study, due, texts.begun), shards)
+    done = len(plan.questions) * study.samples - len(wanted)
+    store("Thinking", folder.traces, TRACE_KEY, due, updates, done=done, texts=texts)
 
 
 def _store_readings(folder: RunFolder, pool: Pool[Worker], manifest: Manifest) -> None:
     names = [*(lens.name for lens in manifest.lenses), OUTPUT]
     missing = partial(missing_readings, folder, names, manifest.study.reach)
     due = {trace.key for shard in missing() for trace in shard.traces}
-    work = partial(_read, manifest.study)
-    store("Reading", folder.readings, TRACE_KEY, due, lambda _: pool.map(work, missing()))
+    updates = pool.map(partial(_read, manifest.study), missing())
+    store("Reading", folder.readings, TRACE_KEY, due, updates)
 
 
 def _think(
-    study: Study, begun: Begun, worker: Worker, wanted: Sequence[tuple[Question, int]]
+    study: Study,
+    due: Set[TraceKey],
+    begun: Begun,
+    worker: Worker,
+    shard: Sequence[tuple[Question, int]],
 ) -> Iterator[Update]:
+    # A worker that died may have done some of it.
+    wanted = [(question, sample) for question, sample in shard if (question.id, sample) in due]
     for written, traces in think(worker.model, study, wanted, begun):
         ended = [key for key, text in written.items() if text.ended]
         yield Update(to_table(traces, TRACES) if traces else None, written, ended)

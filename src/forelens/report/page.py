@@ -30,6 +30,7 @@ from forelens.report.content import (
 from forelens.report.explorer import pack_thoughts, select_examples
 from forelens.report.plots import export_figures
 from forelens.scoring.metrics import LIFT_VERDICTS, METRICS, headline_measures
+from forelens.scoring.readouts import BASELINES
 from forelens.scoring.scorecard import Scorecard
 from forelens.settings import FORESIGHT_LAGS, TOP_K, Study
 from forelens.store.folder import RunFolder
@@ -160,6 +161,7 @@ def _environment() -> Environment:
         "wording": wording,
         "counted": counted,
         "METRICS": METRICS,
+        "BASELINES": BASELINES,
         "LAGS": FORESIGHT_LAGS,
         "TOP_K": TOP_K,
     }

@@ -26,7 +26,7 @@ from forelens.report.explorer import ThoughtView, arrange, pack
 from forelens.report.page import notebook_frame, render, run_page
 from forelens.report.plots import export_figures
 from forelens.scoring.comparison import compare_runs
-from forelens.scoring.metrics import FORESIGHT, TIMING
+from forelens.scoring.metrics import FORESIGHT, LIFT_VERDICTS
 from forelens.scoring.readouts import NULL_BASELINES
 from forelens.scoring.score import score_run
 from forelens.scoring.scorecard import Scorecard, read_scorecard, write_scorecard
@@ -207,9 +207,11 @@ def lift_table(runs: Mapping[str, Results]) -> pd.DataFrame:
         scores = headline_scores(run.scorecard)
         for lens, own in scores.groupby("lens", sort=False):
             if lens not in NULL_BASELINES:
-                lifts = (measure.rows(own).iloc[0] for measure in (FORESIGHT, TIMING))
+                lifts = (measure.rows(own).iloc[0] for measure in LIFT_VERDICTS)
                 rows.append((name, lens, *(with_interval(r.lift, r.low, r.high) for r in lifts)))
-    return pd.DataFrame(rows, columns=["run", "lens", "foresight lift", "timing lift"])
+    return pd.DataFrame(
+        rows, columns=["run", "lens", *(f"{each.metric} lift" for each in LIFT_VERDICTS)]
+    )
 
 
 def _named(runs: Sequence[Results]) -> dict[str, Results]:

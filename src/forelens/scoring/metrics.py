@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -24,8 +24,6 @@ from forelens.scoring.positions import (
 )
 from forelens.scoring.readouts import Readouts
 from forelens.settings import FORESIGHT_LAGS, Study
-
-LAG_WINDOWS = (range(1, 2), range(2, 4), range(4, 9), range(9, 17), range(17, 25), range(25, 49))
 
 
 class Measure(NamedTuple):
@@ -324,15 +322,16 @@ class Metric(NamedTuple):
     """A row of `METRICS`."""
 
     title: str
-    family: str
-    """"published" or "foresight". The metrics of a family share a chosen layer and a margin."""
+    family: Literal["published", "foresight"]
+    """The metrics of a family share a chosen layer and a margin."""
     outcomes: Callable[..., dict[Measure, Outcomes]]
     """Scores a block of questions, on all the metrics that share this, the family and `donors`."""
     donors: Callable[[ReadPositions, DonorGroups], np.ndarray] = other_questions
     is_hit: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     """For `top_token_outcomes`: from whether the token is next, and whether it comes later."""
     verdict: LiftVerdict | None = None
-    """For a metric of one horizon. It then gets a verdict for each lens, and charts of its lift."""
+    """For a metric of one horizon, that of `FORESIGHT`. It then gets a verdict for each lens, and
+    charts of its lift. A metric with none must be scored at all the study's horizons."""
 
 
 METRICS = {

@@ -47,13 +47,16 @@ class Readouts:
 class Baseline(NamedTuple):
     """A row of `BASELINES`."""
 
+    description: str
+    """A phrase for the page."""
     shade: str
-    """Its grey, in charts."""
+    """The grey that charts draw it in."""
     is_null: bool
-    """It can't foresee anything, so charts and tables of foresight leave it out."""
+    """Whether it can't foresee anything. Charts and tables of foresight then leave it out."""
     tops: Callable[[ReadPositions, Span], tuple[ArrayLike, ArrayLike] | None] | None = None
     """From the positions and the `select` half, its top token [position] and its top tokens
-    [position, rank]; or None where it can't be made. Without this, workers store its readings."""
+    [position, rank]; or None where it can't be made. Only `output` has no such function, as
+    workers read it like a lens."""
 
 
 def load_readouts(
@@ -101,9 +104,13 @@ def _commonest(positions: ReadPositions, span: Span) -> tuple[ArrayLike, ArrayLi
 
 
 BASELINES = {
-    OUTPUT: Baseline("#68707b", is_null=False),
-    "next-token": Baseline("#878e98", is_null=True, tops=_next_token),
-    "frequent": Baseline("#a6acb4", is_null=True, tops=_commonest),
+    OUTPUT: Baseline("the model’s own prediction", "#68707b", is_null=False),
+    "next-token": Baseline(
+        "an oracle that knows only the next token", "#878e98", is_null=True, tops=_next_token
+    ),
+    "frequent": Baseline(
+        "a constant guess of the commonest token", "#a6acb4", is_null=True, tops=_commonest
+    ),
 }
 NULL_BASELINES = [name for name, baseline in BASELINES.items() if baseline.is_null]
 

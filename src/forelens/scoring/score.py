@@ -12,7 +12,6 @@ from forelens.questions.grading import is_correct
 from forelens.records import ALL_KINDS, OUTPUT, REPORT, SELECT
 from forelens.scoring.metrics import (
     FORESIGHT,
-    LAG_WINDOWS,
     RAW_AT_24,
     RECALL_METRICS,
     TIMING,
@@ -37,6 +36,8 @@ from forelens.scoring.verdicts import study_verdicts
 from forelens.seeds import digest
 from forelens.settings import FORESIGHT_LAGS, ScoringSettings, Study
 from forelens.wording import counted, listed, shortened
+
+LAG_WINDOWS = (range(1, 2), range(2, 4), range(4, 9), range(9, 17), range(17, 25), range(25, 49))
 
 
 def score_run(run: ScoredRun, study: Study | None = None) -> Scorecard:

@@ -74,6 +74,7 @@ def _best(merit_by_layer: pd.Series) -> int:
 
 
 def score_table(run: ScoredRun, half: str, measured: Mapping[Measure, Outcomes]) -> pd.DataFrame:
+    """A row for each readout and measure, on all the half's questions and on each kind."""
     kinds = run.kinds_in(half)
     groups = {ALL_KINDS: np.ones(len(kinds), bool)}
     groups |= {kind: kinds == kind for kind in dict.fromkeys(run.kind_labels.values())}
@@ -173,10 +174,10 @@ def agreement_table(
     targets = positions.targets(span.indices, FORESIGHT_LAGS)
     held = holds_words(positions, foresight, span.indices[targets.row], targets.word).toarray()
     top_token, top_tokens = published.top_token[span.indices], foresight.top_tokens[span.indices]
-    lenses = [name.lens for name in foresight.names if name.lens not in NULL_BASELINES]
+    lenses = [(n, e.lens) for n, e in enumerate(foresight.names) if e.lens not in NULL_BASELINES]
 
     rows = []
-    for (a, lens), (b, other) in combinations(enumerate(lenses), 2):
+    for (a, lens), (b, other) in combinations(lenses, 2):
         in_both = (top_tokens[:, a, :, None] == top_tokens[:, b, None, :]).any(axis=2)
         either = held[:, a] | held[:, b]
         overlaps = {

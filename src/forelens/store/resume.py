@@ -1,4 +1,8 @@
-"""The resume guard: join a request to what a folder holds, or refuse one that would mix results."""
+"""The resume guard: join a request to what a folder holds, or refuse one that would mix results.
+
+`with_kept_settings` first fills in what a request leaves open. Then `joined_study` and
+`joined_questions` check it before any weights are loaded, and `joined_manifest` after.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +12,7 @@ import numpy as np
 
 from forelens.errors import RunError
 from forelens.records import Question, TraceKey
-from forelens.settings import Study, settings_of
+from forelens.settings import PRESETS, Study, settings_of
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import LensRecord, Manifest
 from forelens.store.tables import TRACE_KEY, Shards
@@ -34,8 +38,13 @@ def refuse_changes(stored: Mapping[str, Any], requested: Mapping[str, Any], reme
 def with_kept_settings(stored: Study, requested: Study) -> Study:
     """`requested`, with the settings that the run was begun with wherever it states none."""
     anew = _settings_that_are("anew")
-    if requested.questions or requested.traces:
+    if requested.questions not in (None, stored.questions) or requested.traces not in (
+        (),
+        stored.traces,
+    ):
         anew += _QUESTION_SOURCES
+    if requested.preset not in (None, stored.preset):
+        anew += PRESETS[requested.preset or ""]
     kept = {name: value for name, value in stored.to_dict().items() if name not in anew}
     return Study(**kept | requested.stated())
 
@@ -114,11 +123,11 @@ def stored_keys(shards: Shards, columns: Sequence[str]) -> set[tuple]:
     return keys
 
 
-def stored_traces(folder: RunFolder) -> set[TraceKey]:
+def stored_trace_keys(folder: RunFolder) -> set[TraceKey]:
     return stored_keys(folder.traces, TRACE_KEY)
 
 
 def drop_orphans(folder: RunFolder) -> None:
     """Forget the readings of traces that were lost, which may come out otherwise when redone."""
-    if orphans := stored_keys(folder.readings, TRACE_KEY) - stored_traces(folder):
+    if orphans := stored_keys(folder.readings, TRACE_KEY) - stored_trace_keys(folder):
         folder.readings.drop(orphans)

@@ -1,7 +1,7 @@
 """Store what workers send as it comes: finished rows in shards, and unfinished text beside them."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,7 @@ class Update(NamedTuple):
     table: pa.Table | None = None
     """Finished rows. All the rows of one key come together."""
     written: Mapping[str, Written] = {}
+    """The texts that have grown, by their keys in `Begun`."""
     settled: Sequence[str] = ()
     """The texts that `table` holds, and which need no longer be kept as unfinished."""
 
@@ -40,19 +41,23 @@ def store(
     label: str,
     shards: Shards,
     key: Sequence[str],
-    due: Set[tuple],
-    updates: Callable[[Begun], Iterable[Update]],
+    due: set[tuple],
+    updates: Iterable[Update],
     *,
     done: int = 0,
     texts: "UnfinishedTexts | None" = None,
 ) -> None:
-    """Append the rows whose `key` columns are `due`, once each, though a worker may repeat them."""
+    """Append the rows whose `key` columns are `due`, once each, though a worker may repeat them.
+
+    Each key is taken out of `due` as it comes. The progress bar has this `label`, and counts
+    from `done`.
+    """
     if not due:
         return
-    due, saved = set(due), time.monotonic()
+    saved = time.monotonic()
     with progress_bar(label, done + len(due), done) as advance, shards.appending() as appender:
         try:
-            for table, written, settled in updates(texts.begun if texts else {}):
+            for table, written, settled in updates:
                 before = len(due)
                 appender.append(_take_due(table, key, due) if table else None)
                 advance(before - len(due), *(texts.update(written, settled) if texts else ()))
@@ -75,34 +80,34 @@ class UnfinishedTexts:
         """`count` texts are to be written, of at most `budget` tokens each."""
         self._path = path
         self.begun: dict[str, tuple[int, ...]] = {}
+        """Each text as far as it has got. This one dictionary is kept up to date."""
         try:
             with suppress(FileNotFoundError):
                 rows = read_parquet(path).to_pylist()
                 self.begun = {row["key"]: tuple(row["output_ids"]) for row in rows}
         except DAMAGED_PARQUET:
             set_aside(path)
-        self._kept = dict(self.begun)
         self._forecast = ThinkingForecast(count, budget, self.begun)
         if self.begun:
             tokens = sum(map(len, self.begun.values()))
             notify(f"Found {len(self.begun):,} unfinished thoughts, of {tokens:,} tokens in all.")
 
     def update(self, written: Mapping[str, Written], settled: Sequence[str]) -> tuple[str, str]:
-        """Gives the rate of writing and the time left."""
-        self._kept |= {key: text.ids for key, text in written.items() if text.ids}
+        """Take in an `Update`'s texts, and give the rate of writing and the time left."""
+        self.begun |= {key: text.ids for key, text in written.items() if text.ids}
         for key in settled:
-            self._kept.pop(key, None)
+            self.begun.pop(key, None)
         return self._forecast.update(written)
 
     def save(self) -> None:
-        if self._kept:
-            columns = {"key": list(self._kept), "output_ids": pa.array(self._kept.values(), IDS)}
+        if self.begun:
+            columns = {"key": list(self.begun), "output_ids": pa.array(self.begun.values(), IDS)}
             write_parquet(self._path, pa.table(columns))
 
     def finish(self) -> None:
-        if self._kept:
+        if self.begun:
             notify(
-                f"{len(self._kept):,} unfinished thoughts were not taken up: they had been "
+                f"{len(self.begun):,} unfinished thoughts were not taken up: they had been "
                 "finished since, or were begun for other questions or settings."
             )
         self._path.unlink(missing_ok=True)

@@ -20,6 +20,7 @@ from forelens.lenses.reading import output_baseline
 from forelens.model.chat import Chat
 from forelens.model.loading import ModelSource, Tokenizer, load_chat, load_model, model_name
 from forelens.model.model import Model
+from forelens.model.placement import choose_device
 from forelens.settings import Study
 from forelens.store.manifest import LensRecord, ModelRecord
 
@@ -40,8 +41,9 @@ class Pool(Protocol[AnyWorker]):
     ) -> Iterator[Item]:
         """Everything that `work` yields for every shard, in any order.
 
-        A shard whose worker dies starts again, so what it had yielded may come twice. Work that
-        yields once, at its end, is delivered once.
+        A shard whose worker dies starts again, so what it had yielded may come twice. `work` is
+        then sent afresh, with any progress that it refers to. Work that yields once, at its end,
+        is delivered once.
         """
 
 
@@ -150,7 +152,7 @@ def _remote_worker(
     if isinstance(sent, str):
         model = _loaded(study, sent, chat)
     elif isinstance(sent, torch.nn.Module):
-        on_gpu = study.device != "cpu" and torch.cuda.is_available()
+        on_gpu = choose_device(study.device).startswith("cuda")
         model = _loaded(study, sent.cuda() if on_gpu else sent, chat)
     else:
         with sent.reached() as folder:

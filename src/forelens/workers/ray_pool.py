@@ -92,6 +92,7 @@ class RayPool(Generic[AnyWorker]):
                 self._living.remove(actor)
                 self._give_up(actor, death)
                 queue.waiting.appendleft(number)
+                shared_work = ray.put(work)
                 continue
             if finished:
                 del queue.unfinished[number]
