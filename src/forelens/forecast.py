@@ -20,6 +20,8 @@ RATE_SECONDS = 20
 # Fewer ended thoughts than this say little about the length of the others.
 LEAST_ENDED = 4
 LEAST_SPREAD = 0.3
+# The chance that the longest thought ends within the upper time.
+SURE = 0.9
 
 
 class ThinkingForecast:
@@ -79,7 +81,8 @@ class ThinkingForecast:
         alive = np.exp(self._log_survival(starts + steps) - self._log_survival(starts))
         alive *= starts + steps <= self._budget
         tokens = np.trapezoid(alive, steps)
-        last_steps = np.trapezoid(1 - (1 - alive[:-1]).prod(0), steps)
+        all_ended = (1 - alive[:-1]).prod(0) >= SURE
+        last_steps = min(steps[all_ended.argmax()], self._budget - lengths.min())
         least = (waiting * tokens[-1] + tokens[:-1].sum()) / rate
         most = (waiting * tokens[-1] + len(lengths) * last_steps) / rate
         low, high = duration(least), duration(max(least, most))
