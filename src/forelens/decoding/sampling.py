@@ -4,7 +4,7 @@ Sampling inverts the distribution at a random number that is fixed beforehand fo
 
 Guessing is speculative decoding by lookup: a row may go on as it did where it last ended alike. A
 step costs the reading of the weights plus a little for each token, so a small batch checks guesses
-almost for free. A guess is kept only if it is the very token that is drawn, so the text is the same
+cheaply. A guess is kept only if it is the very token that is drawn, so the text is the same
 with or without them.
 """
 
@@ -28,8 +28,8 @@ ENDINGS = (8, 5, 3, 2, 1)
 MOST_GUESSES = 8
 # The first estimate of a guess's chance weighs as much as this many tries.
 PRIOR_TRIES = 20
-# How many tokens cost as much as reading the weights once.
-FREE_TOKENS = {"cpu": 14, "cuda": 128}
+# How many guesses cost as much as a step's fixed part, which is mostly reading the weights.
+FREE_TOKENS = {"cpu": 4, "cuda": 128}
 
 
 def draw(head: Head, normed: Tensor, uniforms: Sequence[float], sampling: Sampling) -> list[int]:
@@ -95,8 +95,8 @@ class Guesser:
     """Learns how often a guess is right, by the length of its match, and offers those that pay."""
 
     def __init__(self, device_type: str) -> None:
-        self._free = FREE_TOKENS.get(device_type, 14)
-        self._right = {matched: PRIOR_TRIES * matched / (matched + 3) for matched in ENDINGS}
+        self._free = FREE_TOKENS.get(device_type, FREE_TOKENS["cpu"])
+        self._right = {matched: PRIOR_TRIES * matched / (matched + 4) for matched in ENDINGS}
         self._tried = dict.fromkeys(ENDINGS, PRIOR_TRIES)
 
     def guesses(self, texts: Sequence[str], rows: int) -> list[list[Guess]]:
