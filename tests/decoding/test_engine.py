@@ -81,7 +81,7 @@ def test_a_window_in_the_config_counts_only_where_the_model_applies_it(architect
     assert branch.log_probs == pytest.approx(full[range(199), ids[1:]].tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize(("bias", "kept_as"), [(0, torch.bfloat16), (120, torch.float32)])
+@pytest.mark.parametrize(("bias", "kept_as"), [(0, torch.float16), (120, torch.float32)])
 def test_attention_scores_in_the_thousands_get_a_wider_cache(bias, kept_as):
     # The last dimension of a head then hardly rotates, so the bias adds the same to every score.
     rotation = {"rope_type": "default", "rope_theta": 1e12}

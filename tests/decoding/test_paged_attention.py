@@ -48,7 +48,9 @@ def test_a_kernel_equals_the_formula(kernel, dtype, variant, device, monkeypatch
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_triton_kernel_equals_the_formula_on_a_gpu(dtype, variant):
+@pytest.mark.parametrize("few_tokens", [0, 64], ids=["whole", "in parts"])
+def test_the_triton_kernel_equals_the_formula_on_a_gpu(few_tokens, dtype, variant, monkeypatch):
+    monkeypatch.setattr("forelens.decoding.triton_attention.FEW_TOKENS", few_tokens)
     assert_attends(TritonStep, VARIANTS[variant], dtype, "cuda")
 
 
@@ -59,8 +61,9 @@ def test_the_triton_kernel_equals_the_formula_when_interpreted():
         "from forelens.decoding import triton_attention as module\n"
         "module.paged_attention = module.paged_attention._init_fn\n"
         "for variant in VARIANTS.values():\n"
-        "    assert_attends(TritonStep, variant, torch.float32)\n"
-        "    assert_attends(TritonStep, variant, torch.float16)\n"
+        "    for module.FEW_TOKENS in (0, 64):\n"
+        "        assert_attends(TritonStep, variant, torch.float32)\n"
+        "        assert_attends(TritonStep, variant, torch.float16)\n"
     )
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
@@ -79,9 +82,10 @@ def test_the_triton_kernel_compiles_for_qwen3_8b(
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
-    constants = kernel_constants(32, 8, 128, 0, 0.0) | {"sinks": None}
+    constants = kernel_constants(32, 8, 128, 0, 0.0, 1) | {"sinks": None, "log_totals": None}
     kinds = dict.fromkeys(("output", "queries", "keys", "values"), f"*{dtype}")
-    kinds |= {"positions": "*i64", "table": "*i64", "columns": "i32", "scaling": "fp32"}
+    kinds |= {"positions": "*i64", "table": "*i64", "scaling": "fp32"}
+    kinds |= {"columns": "i32", "query_stride": "i32"}
     signature = {name: kinds.get(name, "constexpr") for name in attention_kernel.arg_names}
     source = triton.compiler.ASTSource(attention_kernel, signature, constants)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32))

@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 from forelens.errors import ModelError
 from forelens.lenses.reading import all_states
 from forelens.model import head as head_module
-from forelens.model.head import largest
+from forelens.model.device import float32_linear
+from forelens.model.head import WordList
 from forelens.model.loading import load_model
+from forelens.model.ranking import largest
 from tests.support import references
 from tests.support.tiny_models import tiny_model, tiny_network, tiny_tokenizer
 
@@ -23,7 +25,7 @@ def test_searching_groups_equals_topk(tokens, k, seed):
     scores = torch.randperm(3 * tokens, generator=torch.Generator().manual_seed(seed)).view(3, -1)
     scores[0, -1] = 10**6
     found, expected = largest(scores.float(), k), scores.topk(min(k, tokens))
-    assert torch.equal(found[1], expected.indices)
+    assert torch.equal(found[1].sort().values, expected.indices.sort().values)
 
 
 def planted_head(device, rows, dtype=torch.float32, **overrides):
@@ -55,6 +57,29 @@ def test_a_short_list_that_is_too_short_is_noticed(screened, device):
 def test_the_lower_id_wins_a_tie(screened, device):
     head, state = planted_head(device, {400: 3.0, 7: 3.0, 90: 3.0})
     assert head.top(state, 3)[1].tolist() == [[7, 90, 400]]
+
+
+@pytest.mark.parametrize(("spellings", "length"), [(1, 5), (2, 20), (30, 4), (3, 100)])
+def test_words_rank_as_their_best_tokens(spellings, length, screened, device):
+    head = tiny_model(device=device).head
+    tokens = torch.arange(head.tokens, device=device)
+    word_of, listed = tokens // spellings * spellings, tokens // spellings % 2 == 0
+    states = torch.randn(9, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    wanted = WordList(length, word_of, torch.where(listed, 0, -torch.inf))
+    best, words = head.rankings(head.normalise(states), 10, wanted)
+    order = head.logits(states).argsort(descending=True)
+    assert torch.equal(best.ids, order[:, :10])
+    expected = [list(dict.fromkeys(word_of[row[listed[row]]].tolist()))[:length] for row in order]
+    assert words.ids.tolist() == expected
+
+
+def test_a_half_precision_matrix_is_applied_in_float32(device):
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(5, 64, generator=generator) * torch.logspace(-6, 6, 5)[:, None]
+    weight = torch.randn(64, 64, generator=generator).half()
+    exact = inputs.double() @ weight.double().T
+    error = float32_linear(inputs.to(device), weight.to(device)).cpu() - exact
+    assert (error.norm(dim=1) < 2e-6 * exact.norm(dim=1)).all()
 
 
 def test_rows_with_no_token_are_never_ranked(screened, device):

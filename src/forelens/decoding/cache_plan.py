@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +23,7 @@ from forelens.decoding.kv_cache import (
 )
 from forelens.decoding.paged_attention import PAGE, BagStep, PagedStep, pages_for
 from forelens.model.device import free_bytes, is_out_of_memory
+from forelens.model.kernels import has_triton
 from forelens.model.model import Model
 
 # The share of the free memory that a cache may take. The rest is for the steps' own work.
@@ -99,12 +99,14 @@ def _checked_plan(model: Model) -> CachePlan:
 
 def paged_plans(model: Model, layout: list[Tensor]) -> Iterator[CachePlan]:
     """The quickest first."""
-    if all(keys.is_cuda for keys in layout) and find_spec("triton"):
+    if all(has_triton(keys.device) for keys in layout):
         from forelens.decoding.triton_attention import TritonStep
 
         spread = len({model.device, *model.anatomy.block_devices}) > 1
         yield CachePlan(layout, TritonStep, model.anatomy.routes.cuda_graphs and not spread)
-    yield CachePlan(layout)
+    # Sums of rows come out in the rows' dtype. float16 holds these as well, and rounds 8× finer.
+    coarse = layout[0].dtype == torch.bfloat16 and not layout[0].is_cuda
+    yield CachePlan([keys.half() for keys in layout] if coarse else layout)
 
 
 def _score_rounding(model: Model, plan: CachePlan, ids: tuple[int, ...], plain: Tensor) -> float:

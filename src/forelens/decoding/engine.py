@@ -172,7 +172,7 @@ class _Batch:
         guesses = {}
         if self.guesser is not None:
             alone = [r for r in self.rows if len(r.siblings) == 1 == known[r.task] and r.writes]
-            found = self.guesser.guesses([row.searchable() for row in alone], len(self.rows))
+            found = self.guesser.guesses([row.searchable for row in alone], len(self.rows))
             guesses = {row: some for row, some in zip(alone, found, strict=True) if some}
         wanted = []
         for row in self.rows:

@@ -144,7 +144,7 @@ class PagedCache:
     ) -> None:
         """`layout` holds a sample of each layer's keys, for their shape, dtype and device."""
         self._model, self._kernel = model, kernel
-        pages = pages_for(tokens) + 1
+        self._pages = pages = pages_for(tokens) + 1
         self._table = PageTable(pages)
         self._pools = [_pool(keys, pages) for keys in layout]
         self._devices = {keys.device for keys in layout}
@@ -245,9 +245,11 @@ class PagedCache:
     def _clear_new_pages(self) -> None:
         """Zero the pages that are used for the first time. No mask hides a NaN."""
         if self._table.touched > self._cleared:
+            # A GPU clears them all in less time than it would take to be told again.
+            end = self._table.touched if self._model.device.type == "cpu" else self._pages
             for pages in chain(*self._pools):
-                pages[self._cleared : self._table.touched] = 0
-            self._cleared = self._table.touched
+                pages[self._cleared : end] = 0
+            self._cleared = end
 
 
 def pages_wanted(demand: Demand, headroom: int) -> int:
@@ -286,10 +288,8 @@ def _round_up(size: int, steps_per_doubling: int) -> int:
 
 def _pool(sample: Tensor, pages: int) -> Pool:
     _, heads, _, width = sample.shape
-    # Sums of rows come out in the rows' dtype. float16 holds these as well, and rounds 8× finer.
-    dtype = torch.float16 if sample.dtype == torch.bfloat16 and not sample.is_cuda else sample.dtype
     shapes = (pages, heads, width, PAGE), (pages, heads, PAGE, width)
-    return Pool(*(sample.new_empty(shape, dtype=dtype) for shape in shapes))
+    return Pool(*(sample.new_empty(shape) for shape in shapes))
 
 
 def _longest_shared(

@@ -8,6 +8,7 @@ a page may belong to many rows, and a short row pays little for a long neighbour
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -155,11 +156,11 @@ class RunStep(PagedStep):
             for run, rows in zip(runs, table.split(self._lengths), strict=True)
         ]
         self._masks: dict[tuple[range, int | None], Tensor] = {}
-        self._by_token = by_token(pools, positions, table)
+        self._by_token = cache(partial(by_token, pools, positions, table))
 
     def read(self, pool: Pool, queries: Tensor, scaling: float, variant: Variant) -> Tensor:
         if variant.softcap or variant.sinks is not None:  # SDPA has neither.
-            return self._by_token.read(pool, queries, scaling, variant)
+            return self._by_token().read(pool, queries, scaling, variant)
         # On a CPU, SDPA is quickest in fp32. Elsewhere, only one of its kernels takes groups.
         dtype, grouped = (torch.float32, True) if queries.is_cpu else (queries.dtype, False)
         copies = 1 if grouped else queries.shape[1] // pool.keys.shape[1]

@@ -8,13 +8,14 @@ cheaply. A guess is kept only if it is the very token that is drawn, so the text
 with or without them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forelens.model.head import Head, largest, ranked, require_finite
+from forelens.model.head import Head, require_finite
+from forelens.model.ranking import largest, ranked
 from forelens.settings import Sampling
 
 # These nearly always hold the top-p mass, and spare a sort of the whole vocabulary.
@@ -99,16 +100,16 @@ class Guesser:
         self._right = {matched: PRIOR_TRIES * matched / (matched + 4) for matched in ENDINGS}
         self._tried = dict.fromkeys(ENDINGS, PRIOR_TRIES)
 
-    def guesses(self, texts: Sequence[str], rows: int) -> list[list[Guess]]:
+    def guesses(self, texts: Sequence[Callable[[], str]], rows: int) -> list[list[Guess]]:
         """For each text, those likely enough to be worth their place in a step of `rows` rows.
 
-        A text has one character for each token.
+        A text has one character for each token, and is made only if a guess could pay.
         """
         # A guess costs one token, and a right one saves a token's share of a step.
         least_chance = rows / (rows + self._free)
         if max(map(self._chance, ENDINGS)) <= least_chance:
             return [[] for _ in texts]
-        return [self._following(text, least_chance) for text in texts]
+        return [self._following(text(), least_chance) for text in texts]
 
     def learn(self, guesses: Sequence[Guess], right: int) -> None:
         for number, guess in enumerate(guesses[: right + 1]):

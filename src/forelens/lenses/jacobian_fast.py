@@ -21,6 +21,7 @@ from torch import Tensor
 
 from forelens.model.anatomy import Anatomy
 from forelens.model.device import linear, packed, rows_that_fit
+from forelens.model.kernels import mixtures
 from forelens.settings import FIRST_POSITION
 
 KEPT = slice(FIRST_POSITION, None)
@@ -50,8 +51,13 @@ def fast_route(
         gradient = gradient.to(seen.entering.device)
         _through_mlp(gradient, block, seen.midway[KEPT])
         _through_attention(gradient, block, seen)
-        # On a CPU, one mean in fp32 would first copy the whole gradient.
-        yield layer - 1, reduce(torch.add, (rows.float() for rows in gradient)) / len(gradient)
+        yield layer - 1, _mean(gradient)
+
+
+def _mean(gradient: Tensor) -> Tensor:
+    if gradient.is_cpu:  # There, one mean in fp32 would first copy the whole gradient.
+        return reduce(torch.add, (rows.float() for rows in gradient)) / len(gradient)
+    return gradient.mean(0, dtype=torch.float32)
 
 
 @contextmanager
@@ -95,12 +101,14 @@ def _through_mlp(gradient: Tensor, block: Any, inputs: Tensor) -> None:
     unit = unit.to(inputs.dtype)
     # A · n for every position at once, so that N's rank-one part costs no pass of its own.
     along = linear(of_up * (unit @ up_weight) + of_gate * (unit @ gate_weight), down_weight)
-    mixed = torch.empty_like(up_weight)
-    for position, rows in enumerate(gradient):
-        torch.mul(up_weight, of_up[position], out=mixed).addcmul_(gate_weight, of_gate[position])
+    at_once = 1 if gradient.is_cpu else rows_that_fit(gradient.device, 3 * up_weight.nbytes, 8)
+    for first in range(0, len(gradient), at_once):
+        some = slice(first, first + at_once)
+        mixed = mixtures(up_weight, gate_weight, of_up[some], of_gate[some])
         transposed = linear(mixed, down_weight)
-        transposed.addcmul_(unit[position, :, None], along[position], value=-1 / unit.shape[1])
-        rows += linear(rows, transposed)
+        transposed.addcmul_(unit[some, :, None], along[some, None], value=-1 / unit.shape[1])
+        for rows, matrix in zip(gradient[some], transposed, strict=True):
+            rows += linear(rows, matrix)
 
 
 def _through_attention(gradient: Tensor, block: Any, seen: Activations) -> None:
@@ -136,7 +144,7 @@ def _through_attention(gradient: Tensor, block: Any, seen: Activations) -> None:
         count = rows.shape[1]
         outputs = linear(rows.contiguous(), out_weight).view(positions, count, heads, size)
         outputs = outputs.permute(2, 0, 1, 3).reshape(-1, count, size)  # [(k g t), c, e]
-        scores = pull @ outputs.mT.contiguous()
+        scores = pull @ (outputs.mT.contiguous() if outputs.is_cpu else outputs.mT)
         scores = scores.view(key_heads, -1, positions * count)  # [k, (g t), (s c)]
         by_head = (
             outputs @ to_query,

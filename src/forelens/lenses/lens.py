@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forelens.errors import LensError
-from forelens.model.device import linear
+from forelens.model.device import float32_linear
 from forelens.model.model import Model
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class FittedLens:
     def transport(self, states: Tensor, layer: int) -> Tensor:
         """h · Mᵀ. The matrix stays on the states' device for the next call."""
         matrix = self.matrices[layer] = self.matrices[layer].to(states.device)
-        return linear(states.float(), matrix.float())
+        return float32_linear(states.float(), matrix)
 
 
 def lens_kind(kind: str) -> type[FittedLens] | None:

@@ -179,6 +179,18 @@ def widens_products(weight: Tensor) -> bool:
     )
 
 
+def float32_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`linear` of fp32 `inputs` and a weight of any dtype, to fp32's precision."""
+    if inputs.requires_grad or not (weight.dtype == torch.float16 and widens_products(weight)):
+        return linear(inputs, weight.float())
+    # Two products in half precision take a sixth of the time of one in fp32.
+    scale = inputs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 2**14
+    scaled = (inputs / scale).view(-1, inputs.shape[-1])
+    halves = torch.cat([high := scaled.half(), (scaled - high).half()])
+    products = torch.mm(halves, weight.T, out_dtype=torch.float32)
+    return products.view(2, *inputs.shape[:-1], -1).sum(0).mul_(scale)
+
+
 def _onednn_packed(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, 64)
 

@@ -5,9 +5,9 @@ rescores a short list in fp32, and lengthens the list for any row where it may h
 """
 
 import copy
-import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from accelerate.hooks import remove_hook_from_module
@@ -23,14 +23,26 @@ from forelens.model.device import (
     rows_that_fit,
     widens_products,
 )
+from forelens.model.kernels import chosen_products
+from forelens.model.ranking import Ranking, largest, ranked, ranked_distinct
 
-# A short list for the best k tokens has 2k and this many more.
-SPARE_CANDIDATES = 12
+# A short list for the best k has 3k / 2 tokens, and this many more.
+SPARE_CANDIDATES = 17
 # How many of the likeliest next tokens are rescored, where the others stay in bfloat16.
 RESCORED = 32
 # How many times its worst seen error the screen is assumed to have made on an unseen token.
 ERROR_MARGIN = 2
 VOCABULARY_CHUNK = 16384
+
+
+class WordList(NamedTuple):
+    """Asks for the best `length` words, a word ranking as its best token."""
+
+    length: int
+    word_of: Tensor
+    """[token]: the id of its word."""
+    mask: Tensor
+    """[token]: 0, or −∞ for a token whose word is not to be listed."""
 
 
 class Head:
@@ -79,7 +91,8 @@ class Head:
         screened = self._screen(normed)
         ids = largest(screened, RESCORED)[1]
         ids = ids if also is None else torch.cat([ids, also[:, None]], 1)
-        return self.finish(screened.float().scatter_(1, ids, self._rescore(normed.float(), ids)))
+        exact = chosen_products(normed.float(), self.weight, ids)
+        return self.finish(screened.float().scatter_(1, ids, exact))
 
     def log_probs(self, normed: Tensor, tokens: Sequence[int]) -> list[float]:
         """Of each row's token, given the output of the model's own final norm."""
@@ -96,24 +109,26 @@ class Head:
         scores = scores if self.scale == 1 else scores * self.scale
         return torch.tanh(scores / self.cap) * self.cap if self.cap else scores
 
-    def top(self, states: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def top(self, states: Tensor, k: int) -> Ranking:
         """`best` for residual states."""
         return self.best(self.normalise(states), k)
 
-    def best(self, normed: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` best logits and their ids [row, k], ranked as in fp32; ties go to lower ids."""
-        normed, listed = normed.to(self.device, torch.float32), 2 * k + SPARE_CANDIDATES
+    def best(self, normed: Tensor, k: int) -> Ranking:
+        """The `k` best logits and their ids, ranked as in fp32; ties go to lower ids."""
+        return self.rankings(normed, k)[0]
 
-        def in_chunks(rows: int) -> list[tuple[Tensor, Tensor]]:
-            return [self._best(chunk, k, listed) for chunk in normed.split(rows)]
+    def rankings(self, normed: Tensor, k: int, words: WordList | None = None) -> list[Ranking]:
+        """`best`, and then the best `words`, from one product with the vocabulary."""
+        normed = normed.to(self.device, torch.float32)
+
+        def in_chunks(rows: int) -> list[list[Ranking]]:
+            return [self._rankings(chunk, k, words) for chunk in normed.split(rows)]
 
         # On a CPU, logits that stay in the cache matter more than a long product.
         most = 120 if self.device.type == "cpu" else 4096
-        bytes_each = 6 * self.tokens + 6 * listed * self.width
-        chunks = retry_smaller(in_chunks, rows_that_fit(self.device, bytes_each, most))
-        scores, ids = (torch.cat(part) for part in zip(*chunks, strict=True))
-        require_finite(scores)
-        return self.finish(scores), ids
+        chunks = retry_smaller(in_chunks, rows_that_fit(self.device, 8 * self.tokens, most))
+        found = [map(torch.cat, zip(*parts, strict=True)) for parts in zip(*chunks, strict=True)]
+        return [Ranking(self.finish(require_finite(scores)), ids) for scores, ids in found]
 
     def ranks(self, normed: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
         """Ranks from 1 and log probabilities [row, word], in fp32 over the whole vocabulary.
@@ -121,7 +136,7 @@ class Head:
         `words` is [row, word, spelling], in token ids. A word counts as its best spelling.
         """
         normed, words = normed.to(self.device, torch.float32), words.to(self.device)
-        scores = self._rescore(normed, words.flatten(1)).view(words.shape)
+        scores = chosen_products(normed, self.weight, words.flatten(1)).view(words.shape)
         own, spelling = (scores if self.bias is None else scores + self.bias[words]).max(-1)
         token = words.gather(2, spelling[:, :, None])[:, :, 0]
         above, totals = torch.zeros_like(token), []
@@ -176,55 +191,42 @@ class Head:
         assert self._screen_weight is not None
         return linear(normed.bfloat16(), self._screen_weight)[:, : self.tokens]
 
-    def _rescore(self, normed: Tensor, ids: Tensor) -> Tensor:
-        rows = self.weight.index_select(0, ids.flatten()).float().view(*ids.shape, -1)
-        return torch.bmm(normed[:, None], rows.mT)[:, 0]
+    def _rankings(self, normed: Tensor, k: int, words: WordList | None) -> list[Ranking]:
+        rough = self._project(normed) if self._screen_weight is None else self._screen(normed)
+        found = [self._ranking(normed, rough, k)]
+        if words is not None:
+            masked = rough.add_(words.mask.to(rough.dtype))
+            found.append(self._ranking(normed, masked, words.length, words))
+        return found
 
-    def _best(
-        self, normed: Tensor, k: int, listed: int, screened: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        if self._screen_weight is None or 8 * listed > self.tokens:
-            return ranked(*largest(self._project(normed), listed), k)
-        screened = self._screen(normed) if screened is None else screened
-        rough, ids = largest(screened, listed)
-        exact = self._rescore(normed, ids)
-        scores, ids = ranked(exact, ids, k)
-        error = (exact - rough).abs().amax(-1)
-        doubtful = (scores[:, -1] <= rough[:, -1] + ERROR_MARGIN * error).nonzero()[:, 0]
-        # A few rows at a time, as each now gathers four times as much of the head.
-        for rows in doubtful.split(max(1, len(normed) // 4)) if len(doubtful) else ():
-            scores[rows], ids[rows] = self._best(normed[rows], k, 4 * listed, screened[rows])
-        return scores, ids
-
-
-def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(k)`, searching only the groups of tokens that have the `k` largest maxima."""
-    rows, tokens = scores.shape
-    # Both searches are then about as long. A group is strided, so that maxima are vectorised.
-    size = 2 ** int(math.log2(max(1, tokens / k)) / 2 + 0.2)
-    if size < 4:
-        return scores.topk(min(k, tokens))
-    groups = tokens // size
-    whole = groups * size
-    maxima = scores[:, :whole].unflatten(1, (size, groups)).amax(1)
-    members = torch.arange(0, whole, groups, device=scores.device)
-    ids = (maxima.topk(k, sorted=False).indices[:, :, None] + members).flatten(1)
-    ids = torch.cat([ids, torch.arange(whole, tokens, device=scores.device).expand(rows, -1)], 1)
-    best = scores.gather(1, ids).topk(k)
-    return best.values, ids.gather(1, best.indices)
+    def _ranking(
+        self, normed: Tensor, rough: Tensor, k: int, words: WordList | None = None, listed: int = 0
+    ) -> Ranking:
+        """From a short list of `listed` tokens by their `rough` scores, which may be exact."""
+        listed = listed or 3 * k // 2 + SPARE_CANDIDATES
+        if rough.dtype != torch.float32 and 8 * listed > self.tokens:
+            rough = self._project(normed) + (0 if words is None else words.mask)
+        seen, ids = largest(rough, listed)
+        exact = seen if seen.dtype == torch.float32 else chosen_products(normed, self.weight, ids)
+        error = (exact - seen).nan_to_num_(posinf=0).abs_().amax(-1)
+        if words is None:
+            found = ranked(exact, ids, k)
+        else:
+            found = ranked_distinct(exact + words.mask[ids], words.word_of[ids], k)
+        if listed >= self.tokens:
+            return found
+        doubtful = (found.scores[:, -1] <= seen.amin(-1) + ERROR_MARGIN * error).nonzero()[:, 0]
+        if len(doubtful):
+            again = self._ranking(normed[doubtful], rough[doubtful], k, words, 3 * listed)
+            found.scores[doubtful], found.ids[doubtful] = again
+        return found
 
 
-def ranked(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The best `k` of these candidates, with ties going to the lower id."""
-    ids, by_id = ids.sort(-1)
-    scores, order = scores.gather(1, by_id).sort(dim=-1, descending=True, stable=True)
-    return scores[:, :k], ids.gather(1, order[:, :k])
-
-
-def require_finite(values: Tensor) -> None:
+def require_finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise ModelError(
             "The model or a lens gave values that are not finite. If the dtype is float16, use "
             "--dtype float32, or bfloat16 where the device has it; otherwise check the lens and "
             "any edit."
         )
+    return values

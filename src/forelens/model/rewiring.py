@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from forelens.model.anatomy import Anatomy
 from forelens.model.device import discard, free_bytes, linear, packed, suits_onednn
+from forelens.model.kernels import gated, rotate_heads, signed
 
 _PLAIN_RMS_NORMS = {f"{name}RMSNorm" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 
@@ -26,6 +26,25 @@ class PackedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.packed_weight, self.bias)
+
+
+class SideBySide(nn.Module):
+    """`PackedLinear` for a GPU, where no weight is copied: each product fills its own columns."""
+
+    def __init__(self, *originals: nn.Linear) -> None:
+        super().__init__()
+        self.parts = [(each.weight.T, each.bias) for each in originals]
+        self.sizes = [each.out_features for each in originals]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """`inputs` are [token, 1, width]."""
+        inputs, outputs = inputs[:, 0], inputs.new_empty(len(inputs), sum(self.sizes))
+        for (weight, bias), part in zip(self.parts, outputs.split(self.sizes, 1), strict=True):
+            if bias is None:
+                torch.mm(inputs, weight, out=part)
+            else:
+                torch.addmm(bias, inputs, weight, out=part)
+        return outputs[:, None]
 
 
 class FusedNorm(nn.Module):
@@ -55,11 +74,9 @@ class FusedBlock(nn.Module):
         # Plain functions, as calling a module costs more than a small model's norm.
         self.before_attention = FusedNorm(block.input_layernorm).forward
         self.before_mlp = FusedNorm(block.post_attention_layernorm).forward
-        self.head_norms = [
-            FusedNorm(getattr(attention, name)).forward
-            for name in ("q_norm", "k_norm")
-            if hasattr(attention, name)
-        ]
+        head_norms = [getattr(attention, n) for n in ("q_norm", "k_norm") if hasattr(attention, n)]
+        self.head_gains = [norm.weight for norm in head_norms]
+        self.epsilon = config.rms_norm_eps
         self.query_key_value = pack(attention.q_proj, attention.k_proj, attention.v_proj).forward
         self.attention_out = pack(attention.o_proj).forward
         self.gate_and_up = pack(mlp.gate_proj, mlp.up_proj).forward
@@ -74,18 +91,13 @@ class FusedBlock(nn.Module):
         projected = self.query_key_value(self.before_attention(states))
         projected = projected.view(len(states), heads + 2 * key_heads, -1)
         both, values = projected.split_with_sizes([heads + key_heads, key_heads], 1)
-        if self.head_norms:
-            parts = zip(self.head_norms, both.split_with_sizes(self.heads, 1), strict=True)
-            both = torch.cat([norm(part) for norm, part in parts], 1)
         if self.rotates:
-            cosine, sine = step.rotation = step.rotation or _signed(position_embeddings, step.dtype)
-            both = both.to(step.dtype)
-            both = both.roll(both.shape[2] // 2, 2).mul_(sine).addcmul_(both, cosine)
+            cosine, sine = step.rotation = step.rotation or signed(position_embeddings, step.dtype)
+            both = rotate_heads(both, cosine, sine, self.head_gains, heads, self.epsilon)
         queries, keys = both.split_with_sizes(self.heads, 1)
         attended = step.attend(self.layer, queries, keys, values, self.scaling, self.window)
         states = self.attention_out(attended.to(states.dtype).view(len(states), 1, -1)).add_(states)
-        gate, up = self.gate_and_up(self.before_mlp(states)).chunk(2, -1)
-        return self.down(functional.silu(gate).mul_(up)).add_(states)
+        return self.down(gated(self.gate_and_up(self.before_mlp(states)))).add_(states)
 
 
 class Rewiring:
@@ -108,7 +120,8 @@ class Rewiring:
         anatomy = self._anatomy
         for layer, block in enumerate(anatomy.blocks):
             if fuse_blocks and self._can_fuse(block):
-                anatomy.blocks[layer] = FusedBlock(block, anatomy.config, self._pack)
+                pack = SideBySide if next(block.parameters()).is_cuda else self._pack
+                anatomy.blocks[layer] = FusedBlock(block, anatomy.config, pack)
                 continue
             for parent in list(block.modules()):
                 for name, child in parent.named_children():
@@ -127,15 +140,14 @@ class Rewiring:
             self._given_up.pop()  # Only now, or an interruption would lose the weight.
 
     def _can_pack(self, module: Any) -> bool:
-        plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
-        return plain and self._has_room and suits_onednn(module.weight) and not _is_hooked(module)
+        return _is_plain(module) and self._has_room and suits_onednn(module.weight)
 
     def _can_fuse(self, block: nn.Module) -> bool:
         projections = [part for name, part in block.named_modules() if name.endswith("_proj")]
         return (
             self._anatomy.routes.gated_pre_norm
             and self._anatomy.config.hidden_act == "silu"
-            and all(map(self._can_pack, projections))
+            and all(self._can_pack(p) or (_is_plain(p) and p.weight.is_cuda) for p in projections)
             and not any(map(_is_hooked, block.modules()))
         )
 
@@ -150,10 +162,9 @@ class Rewiring:
         return joined
 
 
-def _signed(rotation: tuple[Tensor, Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rotation's factors for a head and for that head with its halves exchanged."""
-    cosine, (first, second) = rotation[0], rotation[1].chunk(2, -1)
-    return cosine.to(dtype), torch.cat([-first, second], -1).to(dtype)
+def _is_plain(module: Any) -> bool:
+    unquantised = type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    return unquantised and not _is_hooked(module)
 
 
 def _is_hooked(module: nn.Module) -> bool:
