@@ -13,8 +13,9 @@ import forelens as fl
 from tests.support.command import forelens
 from tests.support.instruments import build_instruments
 
-NAMES = """ForelensError Lens Question Results Steerer Study Trace compare fit_jacobian fit_tuned
-    generate load_lens load_model load_questions peek read rescore run save_lens steer thinking"""
+NAMES = """ForelensError Lens Question Results Steerer Study Trace compare fit_future fit_jacobian
+    fit_tuned generate load_lens load_model load_questions peek read rescore run save_lens steer
+    thinking"""
 POSITIONAL = {
     "run": "study out",
     "steer": "run",
@@ -33,7 +34,7 @@ POSITIONAL = {
 }
 PLACE = "--device --trust-remote-code --ray --gpus-per-worker"
 SAMPLING = "--seed --max-new-tokens --temperature --top-p --top-k --markers"
-SCORING = "--horizons --margin --published-margin"
+SCORING = "--horizons --top-words --margin --published-margin"
 COLUMNS = """--sheet --question-column --answer-column --id-column --kind-column --choices-column
     --context-column"""
 FIT = f"--out --model --corpus --prompts --revision --dtype {PLACE}"
@@ -48,13 +49,16 @@ FLAGS = {
     "questions": f"--json {COLUMNS}",
     "fit jacobian": f"{FIT} --layers",
     "fit tuned": f"{FIT} --tokens",
+    "fit future": f"""--out --model --questions --traces --layers --tokens --max-new-tokens --seed
+        --revision --dtype {PLACE}""",
 }
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lenses": ("logit", "jacobian"),
     "traces": (),
     "samples": 1,
-    "positions": 16,
+    "positions": None,
+    "top_words": 100,
     "seed": 0,
     "horizons": (1, 2, 4, 8, 16, 24, 48),
     "margin": 0.01,
@@ -70,17 +74,17 @@ SETTINGS = {
 UNSORTED = {"top_k": 0, "top_p": 1.0}
 # For a table: its length, and the sums of its values and of their intervals' ends.
 SCORES = {
-    "scores": [828, 309.647, 20.811, 92.799],
-    "steering": [112, 13.079, -6.268, 66.426],
-    "thinking": [60, 197.0, 175.0, 232.0],
-    "lifts": [2.304, -29.278, 73.069, 8.953, 1.757],
+    "scores": [828, 310.315, 20.954, 92.773],
+    "steering": [112, 13.556, -4.26, 65.372],
+    "thinking": [92, 215.0, 183.0, 256.0],
+    "lifts": [2.331, -29.278, 73.069, 8.953, 1.789],
     "rows": [26, 2912],
 }
-BETTER, NEITHER, TOO_FEW = "better", "neither beats its floor", "too few questions"
+BETTER, UNSURE, TOO_FEW = "better", "inconclusive", "too few questions"
 ANSWERS = {
     "foresight": ["inconclusive", "yes"],
     "timing": ["inconclusive", "yes"],
-    "special lens": [BETTER, NEITHER, BETTER, BETTER, "worse", BETTER, BETTER, NEITHER, BETTER],
+    "special lens": [BETTER, UNSURE, BETTER, BETTER, "worse", BETTER, BETTER, UNSURE, BETTER],
     "kinds": ["one kind"] * 2,
     "agreement": ["no"],
     "readability": [TOO_FEW] * 4,
@@ -128,7 +132,9 @@ def test_the_stages_alone(planner, tmp_path):
     traces = fl.generate(model, [question], samples=2, max_new_tokens=90, seed=1, **UNSORTED)
     readings = fl.read(model, traces, ["logit", lens], positions="all")
     assert (len(readings), sum(traces[1].output_ids)) == (574, 32403)
-    assert " ".join(readings) == "question_id sample position lens layer top_ids top_logits"
+    assert (
+        " ".join(readings) == "question_id sample position lens layer top_ids top_logits top_words"
+    )
 
     word = model.chat.vocabulary.label(readings["top_ids"].iloc[0][0])
     seen = fl.peek(question.text, model, track=word, lenses=[lens], max_new_tokens=30)
@@ -142,6 +148,7 @@ def test_the_stages_alone(planner, tmp_path):
 def test_a_small_runs_scores(planner, tmp_path):
     folder, model, lens = planner
     settings = {"limit": 26, "max_new_tokens": 120, "lenses": ["logit"], **UNSORTED}
+    settings |= {"positions": 16, "top_words": 10}
     study = fl.Study(questions=folder / "questions.jsonl", **settings)
     results = fl.run(study, tmp_path / "run", lenses=[lens], model=model)
     results = fl.steer(results, limit=3, model=model, lenses=[lens])

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from forelens.model.model import Model
     from forelens.pipeline.steerer import Steerer
     from forelens.questions import load_questions
-    from forelens.report.results import Comparison, Peek, Results
+    from forelens.report.comparison import Comparison
+    from forelens.report.peek import Peek
+    from forelens.report.results import Results
 
 # Huge pages halve the time that a large model takes to load on a CPU, and quicken each step. torch
 # has no call for them, and reads this at its first allocation.
@@ -31,13 +33,15 @@ _MODULES = {
     "model.model": ["Model"],
     "pipeline.steerer": ["Steerer"],
     "questions": ["load_questions"],
-    "report.results": ["Comparison", "Peek", "Results"],
+    "report.comparison": ["Comparison"],
+    "report.peek": ["Peek"],
+    "report.results": ["Results"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
 __all__ = ["ForelensError", "Question", "Study", "Trace", "Verdict"]
 __all__ += [*api.__all__, *_MODULE_OF]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:

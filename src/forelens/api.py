@@ -19,6 +19,7 @@ from forelens.settings import (
     TEXT_OR_OBJECT,
     ExperimentSettings,
     FitSettings,
+    FutureSettings,
     GenerateSettings,
     Layers,
     PeekSettings,
@@ -38,10 +39,13 @@ if TYPE_CHECKING:
 
     from forelens.lenses.lens import FittedLens, LensSource
     from forelens.model.loading import ModelSource, Tokenizer
-    from forelens.report.results import Comparison, Peek, Results, RunSource
+    from forelens.report.comparison import Comparison
+    from forelens.report.peek import Peek
+    from forelens.report.results import Results, RunSource
 
 __all__ = [
     "compare",
+    "fit_future",
     "fit_jacobian",
     "fit_tuned",
     "generate",
@@ -236,19 +240,60 @@ def fit_tuned(
     return fit_lens("tuned", options, model, tokenizer, out, settings)
 
 
+@public("fit future")
+def fit_future(
+    model: ModelArgument = DEFAULT_MODEL,
+    *,
+    questions: Annotated[
+        str | Path | None, Setting("Think about these; else made-up ones.", TEXT, "FILE")
+    ] = None,
+    traces: Annotated[
+        "RunSource | Sequence[RunSource]",
+        Setting("Train on these thoughts; of a run, its select half.", list_of(TEXT), "FILE|RUN"),
+    ] = (),
+    tokens: Annotated[int, Setting("The most tokens of thought.", whole(), "N")] = 320_000,
+    max_new_tokens: Annotated[
+        int, Setting("Thoughts are cut short, so that there are many.", whole(32), "N")
+    ] = 128,
+    layers: Annotated[
+        Layers | None, Setting("A slice or a list; else eight.", TEXT_OR_OBJECT, "START:STOP|L,L")
+    ] = None,
+    out: LensFile = None,
+    tokenizer: "Tokenizer | None" = None,
+    **settings: Unpack[FutureSettings],
+) -> "FittedLens":
+    """Train a lens to rank the words that come later, with a baseline that sees only the text.
+
+    A few thoughts are held out, and the lens's provenance gives each layer's foresight lift on
+    them. With `out`, the fit resumes, and keeps its thoughts for a larger budget or other layers.
+    A run refuses the lens if it was trained on a question that the run reports.
+    """
+    from forelens.pipeline.fit import fit_lens
+
+    options: dict[str, Any] = {"questions": questions, "traces": traces, "tokens": tokens}
+    options |= {"max_new_tokens": max_new_tokens, "layers": layers}
+    return fit_lens("future", options, model, tokenizer, out, settings)
+
+
 @public()
 def rescore(run: "RunSource", **settings: Unpack[ScoringSettings]) -> "Results":
-    """Write a run's scores and report again, with other horizons or margins if they are given."""
+    """Write a run's scores and report again, with any other horizons, words or margins."""
     from forelens.report.results import rescore_run
 
     return rescore_run(run, settings)
 
 
-def compare(runs: "Sequence[RunSource]", out: str | Path | None = None) -> "Comparison":
-    """Set runs side by side in the folder `out`, paired where they share questions."""
-    from forelens.report.results import write_comparison
+@public()
+def compare(
+    runs: "Sequence[RunSource]", out: str | Path | None = None, **settings: Unpack[ScoringSettings]
+) -> "Comparison":
+    """Set runs side by side in the folder `out`, paired where they share questions.
 
-    return write_comparison(runs, Path(out or "runs/comparison"))
+    Each is taken as it was last scored, but for any `settings`. No run's folder is changed.
+    """
+    from forelens.report.comparison import write_comparison
+
+    return write_comparison(runs, Path(out or "runs/comparison"), settings)
 
 
 @public()

@@ -91,11 +91,10 @@ def _report(
     """Score and draw again, with no model; compare several runs."""
     if out and len(runs) == 1:
         raise typer.BadParameter("one run's report goes in its own folder.", param_hint="--out")
-    scored = [api.rescore(run, **settings) for run in runs]
-    if len(scored) == 1:
-        _terminal().print_results(scored[0])
+    if len(runs) == 1:
+        _terminal().print_results(api.rescore(runs[0], **settings))
     else:
-        _terminal().print_comparison(api.compare(scored, out))
+        _terminal().print_comparison(api.compare(runs, out, **settings))
 
 
 def _peek(
@@ -176,8 +175,6 @@ def _parameters(flags: Flags) -> Iterator[inspect.Parameter]:
         for each in [f"{role}_column" for role in COLUMN_ROLES] if name == "columns" else [name]:
             details: dict[str, Any] = {"help": about, "metavar": setting.metavar}
             flag = setting.flag or f"--{each.replace('_', '-')}"
-            if default is True:
-                flag += f"/--no-{flag[2:]}"
             way = (
                 typer.Argument(**details) if setting.is_argument else typer.Option(flag, **details)
             )

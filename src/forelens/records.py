@@ -15,8 +15,21 @@ ALL_KINDS = "all"
 LOGIT, OUTPUT = "logit", "output"
 """The lens that every run has, and the baseline that is the model's own next-token ranking."""
 
+JACOBIAN = "jacobian"
+"""The kind of lens that the published study used, and whose directions the experiments edit."""
+
+FUTURE, TEXT = "future", "text"
+"""The lens that is trained to foresee, and the baseline that is trained with it on text alone."""
+TEXT_LAYER = -1
+"""The layer under which that baseline's readings are stored: it reads the input embeddings."""
+
 Ending = Literal["stop", "length"]
 TraceKey = tuple[str, int]
+
+
+def text_names(future_lenses: Iterable[str]) -> dict[str, str]:
+    """The name of each one's baseline. The first is plain `text`, whatever is added later."""
+    return {lens: f"{TEXT} ({lens})" if n else TEXT for n, lens in enumerate(future_lenses)}
 
 
 @dataclass(frozen=True)

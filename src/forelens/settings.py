@@ -11,9 +11,9 @@ import operator
 import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, TypeVar, get_args
 
 from forelens.errors import SettingsError
 
@@ -26,7 +26,11 @@ PRESETS = {"replication": {"model": "Qwen/Qwen3-8B", "limit": 48, "positions": 1
 FORESIGHT_LAGS = range(4, 25)
 """How many tokens ahead a word is written, for it to count as foreseen."""
 TOP_K = 10
-"""How many of its best tokens a reading keeps."""
+"""How many of its best tokens a reading keeps, and how many of its words are shown or removed."""
+TOP_WORDS = 100
+"""How many of its best content words a reading keeps."""
+POSITIONS = {"native": 32, "prompted": 16}
+"""How many positions of a thought are read by default, for each kind of reasoning."""
 FIRST_POSITION = 16
 """Earlier states serve as attention sinks, so they are neither read nor fitted on."""
 
@@ -59,19 +63,22 @@ class Values:
         return value
 
 
-def whole(least: int = 1) -> Values:
+def whole(least: int = 1, most: float = math.inf) -> Values:
     def accepts(value: Any) -> bool:
-        return isinstance(value, int) and not isinstance(value, bool) and value >= least
+        return isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
 
-    return Values(f"a whole number of at least {least}", accepts, int)
+    return Values(f"a whole number {_bounds(least, most)}", accepts, int)
 
 
 def number(least: float, most: float = math.inf) -> Values:
     def accepts(value: Any) -> bool:
         return isinstance(value, int | float) and math.isfinite(value) and least <= value <= most
 
-    bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
-    return Values(f"a number {bounds}", accepts, float)
+    return Values(f"a number {_bounds(least, most)}", accepts, float)
+
+
+def _bounds(least: float, most: float) -> str:
+    return f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
 
 
 def one_of(*choices: str) -> Values:
@@ -190,7 +197,8 @@ class Study:
     lenses: Annotated[
         "Sequence[LensSource]",
         Setting(
-            "logit, jacobian, a file, a folder or hf://repo/path. logit is always read.",
+            "logit, jacobian, future, a file, a folder or hf://repo/path. logit is always read, "
+            "and by default so is a future lens that ships for the model.",
             list_of(TEXT_OR_OBJECT),
             "[NAME=]SOURCE",
             "anew",  # A run never loses a lens, so these are added to its own.
@@ -202,8 +210,9 @@ class Study:
     ] = None
     samples: Annotated[int, Setting("Thoughts for each question.", whole(), "N", "kept")] = 1
     positions: Annotated[
-        int | Literal["all"], Setting("Positions read in each thought.", _POSITIONS, "N|all")
-    ] = 16
+        int | Literal["all"] | None,
+        Setting("Read in each thought: 32, or 16 with no thinking mode.", _POSITIONS, "N|all"),
+    ] = None
     seed: Annotated[int, Setting("Seeds sampling, positions and halves.", whole(0), "N")] = 0
 
     max_new_tokens: Annotated[
@@ -223,6 +232,9 @@ class Study:
     horizons: Annotated[
         Sequence[int], Setting("How many tokens ahead to look.", _HORIZONS, "H,H,...", "kept")
     ] = (1, 2, 4, 8, 16, 24, 48)
+    top_words: Annotated[
+        int, Setting("How many of a reading's words count.", whole(1, TOP_WORDS), "N", "kept")
+    ] = TOP_WORDS
     margin: Annotated[
         float, Setting("A smaller foresight or timing is small.", number(1e-6, 1), "M", "kept")
     ] = 0.01
@@ -269,6 +281,10 @@ class Study:
     def reach(self) -> int:
         """How many tokens of thought must follow a position for it to be read."""
         return max(*self.horizons, FORESIGHT_LAGS[-1])
+
+    def with_positions(self, reasoning: str) -> Self:
+        """This study, with the number of positions spelled out for this kind of reasoning."""
+        return replace(self, positions=self.positions or POSITIONS[reasoning])
 
     def sampling(self, recommended: Sampling) -> Sampling:
         """The `recommended` sampling, with whatever this study sets in its place."""
@@ -407,13 +423,20 @@ class PeekSettings(ThoughtSettings, total=False):
 class ReadSettings(LoadSettings, total=False):
     """The settings of `read`. The largest horizon says how much thought must follow a position."""
 
-    positions: int | Literal["all"]
+    positions: int | Literal["all"] | None
     seed: int
     horizons: Sequence[int]
 
 
 class FitSettings(LoadSettings, RaySettings):
     """The settings of every fit."""
+
+
+class FutureSettings(FitSettings, total=False):
+    """The settings of `fit_future`."""
+
+    seed: int
+    markers: Sequence[str] | None
 
 
 class ExperimentSettings(DeviceSettings, RaySettings):
@@ -424,5 +447,6 @@ class ScoringSettings(TypedDict, total=False):
     """The settings that can change with no model."""
 
     horizons: Sequence[int]
+    top_words: int
     margin: float
     published_margin: float

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from forelens.records import OUTPUT
+from forelens.records import OUTPUT, TEXT
 
 LONGEST_LIST = 6
 LONGEST_NAME = 40
@@ -30,12 +30,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def roughly(count: float) -> str:
-    """A count, rounded up to two significant digits."""
-    step = 10 ** max(len(str(int(count))) - 2, 0)
-    return f"{math.ceil(count / step) * step:,}"
-
-
 def listed(items: Sequence[str], separator: str = ", ") -> str:
     rest = len(items) - LONGEST_LIST
     return separator.join([*items[:LONGEST_LIST], *([f"and {rest:,} more"] if rest > 0 else [])])
@@ -48,6 +42,8 @@ def shortened(name: str) -> str:
 def lens_phrase(lens: str) -> str:
     if lens == OUTPUT:
         return "the model's own output"
+    if lens.partition(" (")[0] == TEXT:
+        return "the text alone"
     return f"the {'Jacobian' if lens == 'jacobian' else lens} lens"
 
 

@@ -111,7 +111,7 @@ def test_a_grown_run_keeps_its_band_until_the_trials_are_moved_away(run, instrum
     assert settings["band"] == [1]
 
     choose = score.choose_layers
-    moved = {"jacobian": {"published": 2, "foresight": 2}}
+    moved = {"jacobian": {"published": 2, "foresight": 2, "timing": 2}}
     monkeypatch.setattr(score, "choose_layers", lambda *given: choose(*given) | moved)
     fit_and_run(instruments, "planner", run, "--limit", 10, *SHORT)
     assert not unfinished(fl.Results.load(run))

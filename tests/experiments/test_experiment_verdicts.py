@@ -13,10 +13,10 @@ from forelens.experiments.steering import STEERING_TRIALS, arms_of
 from forelens.experiments.thinking import THINKING_TRIALS
 from forelens.questions.question_set import split_halves
 from forelens.records import Vocabulary
-from forelens.report.results import scorecard_of
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 EXTRA = [" Paris", " Rome", " France", " eight", "8", " 1", "2", " twelve", " filler"]
+EXTRA += [f" answer{first}{second}" for first, second in product("bcdfghj", repeat=2)]
 SETTINGS = {"lens": "jacobian", "band": [0], "removal_layers": [0]}
 
 
@@ -30,10 +30,15 @@ class Run:
         self.token = {text.strip(): len(known) + n for n, text in enumerate(EXTRA)}
         facts = {"answer": "Paris", "middle": "France", "swap_to": "Italy", "swap_answer": "Rome"}
         questions = [replace(each, **facts | fields) for each in folder.read_questions()]
+        if fields.get("answer") == "own":
+            questions = [replace(q, answer=self.own_word(q.id)) for q in questions]
         folder.write_questions(questions)
         self.reported = [
             id_ for id_, half in split_halves(questions, 0).items() if half == "report"
         ]
+
+    def own_word(self, question_id):
+        return EXTRA[-1 - int(question_id[1:])].strip()
 
     def ids(self, text):
         return [self.token[word] for word in text.split()]
@@ -57,7 +62,7 @@ class Run:
         ]
         return self.findings("steering", STEERING_TRIALS, rows)
 
-    def thinking(self, reply, directions=("none",)):
+    def thinking(self, reply, directions=("none",), output=lambda tops: [[0]] * len(tops)):
         """`reply(number, thinking, direction)` gives the thought, the answer and what is read."""
         rows = []
         cells = product(enumerate(self.reported), (True, False), directions)
@@ -72,6 +77,7 @@ class Run:
                 | {"answer_start": answer and 2 + len(self.ids(thought))}
                 | {"ending": "stop" if answer else "length"}
                 | {"read_from": 0, "jacobian_ids": tops, "logit_ids": tops}
+                | {"next_token_ids": output(tops)}
             )
         return self.findings("thinking", THINKING_TRIALS, rows)
 
@@ -185,7 +191,7 @@ def test_the_interaction_must_pass_0_and_the_random_control(run, harmed, answer)
 
 def test_a_readout_that_every_question_shares_has_no_lift_however_long_the_thought(run):
     def reply(number, thinking, _):
-        return "filler " * number, "Paris", {1: "France", 12: "Paris"}
+        return "filler " * number, "France Paris", {1: "France", 12: "Paris"}
 
     verdicts = [each for each in run.thinking(reply).verdicts if each.topic == "readability"]
     assert [each.value for each in verdicts] == [0] * 4
@@ -221,3 +227,40 @@ def test_questions_weigh_alike_and_no_hits_still_leave_an_interval():
     assert effect_of(pd.Series([1, 1, 1, 0], index)).mean == 0.5
     none = effect_of(pd.Series(0, pd.RangeIndex(100, name="question_id")), share=True)
     assert none.high == pytest.approx(3 / 100, rel=0.1)
+
+
+def readability(findings):
+    (found,) = (each for each in findings.verdicts if each.metric == "answer, thinking")
+    return found
+
+
+def test_replies_that_never_write_the_word_are_counted_apart(run):
+    def reply(number, *_):
+        return "filler " * 9, "Paris" if number % 4 else "Rome", {} if number % 4 else {1: "Paris"}
+
+    findings = run.thinking(reply)
+    assert "ahead in 0% of the 18 of 24 replies that write it" in readability(findings).sentence
+    assert findings.counts["replies that never write the answer, in readability"] == 12
+    apart = "share in which the answer is read, of the replies that never write it"
+    assert value(findings, apart, "jacobian", condition="thinking") == 1
+
+
+@pytest.mark.parametrize(
+    ("output", "answer", "said"),
+    [
+        (lambda tops: [[0]] * len(tops), "yes", "+1.000"),
+        (lambda tops: tops, "inconclusive", "+0.000"),
+        (lambda _: None, "inconclusive", "older trials lack"),
+    ],
+    ids=["blind", "as good", "not stored"],
+)
+def test_readability_must_pass_the_models_own_output(tmp_path, output, answer, said):
+    run = Run(tmp_path, answer="own")
+
+    def reply(number, *_):
+        word = run.own_word(run.reported[number])
+        return "filler " * 9, word, {1: word}
+
+    found = readability(run.thinking(reply, output=output))
+    assert (found.answer, found.value) == (answer, 1)
+    assert said in found.sentence.partition("over its floor")[2]

@@ -9,6 +9,7 @@ import forelens as fl
 from forelens.scoring.words import Words
 from forelens.store.folder import RunFolder
 from tests.support.command import forelens
+from tests.support.faults import succeed
 from tests.support.instruments import fit_and_run
 
 NO_CHART_FILES = (
@@ -85,6 +86,27 @@ def test_the_planner_writes_a_planted_word_later_and_a_logit_direction_at_once(p
     at_once = values(planner.steering, "plant", "share written at once", dose=2)
     assert later["jacobian"] > later.drop("jacobian").max()
     assert at_once["logit"] > 0.5 > at_once["jacobian"]
+
+
+@pytest.mark.parametrize("name", ["planner", "improviser"])
+def test_the_future_lens_tells_them_apart(instruments, name, tmp_path):
+    """A cue is no content word, so once it has passed, only the state holds what it stands for."""
+    asked, lens = tmp_path / "training.txt", tmp_path / "future.safetensors"
+    asked.write_text("".join(f"Say {number} things.\n" for number in range(32)))
+    model = instruments / name
+    fit = ("fit", "future", "--model", model, "--questions", asked, "--tokens", 20_000)
+    succeed(*fit, "--layers", "0,2", "--out", lens)
+    with mock.patch(*NO_CHART_FILES):
+        results = fl.Results.load(fit_and_run(instruments, name, tmp_path / "run", "--lens", lens))
+    holds, beyond, special, _, _ = results.conclusions
+    lift, lead = verdict(results, "foresight", "future"), verdict(results, "text", "future", "text")
+    if name == "planner":
+        assert (holds.answer, beyond.answer, special.answer) == ("yes", "yes", "yes")
+        assert results.scorecard.chosen_layers["future"]["foresight"] == 2
+        assert lift.low > 0.2 and lead.low > 0.15
+    else:
+        assert "yes" not in (holds.answer, beyond.answer, special.answer)
+        assert abs(lift.value) < 0.03
 
 
 def test_the_improviser_gives_neither(improviser):

@@ -15,8 +15,8 @@ SAMPLES = Path(__file__).parent
 FIRST = SAMPLES / "version-1"
 
 
-def test_the_current_version_has_a_sample():
-    for version in (manifest.FORMAT_VERSION, files_module.FORMAT_VERSION):
+def test_every_earlier_version_has_a_sample():
+    for version in range(1, max(manifest.FORMAT_VERSION, files_module.FORMAT_VERSION)):
         assert (SAMPLES / f"version-{version}").is_dir()
 
 
@@ -29,12 +29,21 @@ def test_a_run_opens_whole():
     assert any("What is the capital of France?" in prompt for prompt in prompts)
 
 
-def test_a_run_is_scored_again_to_its_stored_figures(tmp_path):
+def published(results):
+    return results.scores.query("metric not in ('foresight', 'timing')")
+
+
+def unread(effects):
+    return effects.query("experiment != 'readability'").reset_index(drop=True)
+
+
+def test_a_run_is_scored_again_to_its_published_figures(tmp_path):
     stored = fl.Results.load(FIRST / "run")
     again = fl.rescore(shutil.copytree(FIRST / "run", tmp_path / "run"))
-    for table in ("scores", "steering", "thinking"):
-        pd.testing.assert_frame_equal(getattr(again, table), getattr(stored, table))
-    assert again.report_path.exists()
+    pd.testing.assert_frame_equal(published(again), published(stored))
+    pd.testing.assert_frame_equal(again.steering, stored.steering)
+    pd.testing.assert_frame_equal(*(unread(each.thinking) for each in (again, stored)))
+    assert "content words among the top 10 tokens" in again.report_path.read_text()
 
 
 @pytest.mark.parametrize(

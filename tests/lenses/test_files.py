@@ -107,7 +107,7 @@ def test_a_saved_lens_comes_back_and_a_newer_one_is_refused(kind, file, tmp_path
     for layer in lens.layers:
         assert_close(loaded.transport(STATE, layer), lens.transport(STATE, layer))
     monkeypatch.setattr(files_module, "FORMAT_VERSION", 0)
-    with pytest.raises(LensError, match=r"format version 1.*Upgrade forelens"):
+    with pytest.raises(LensError, match=r"format version 2.*Upgrade forelens"):
         fl.load_lens(tmp_path / file)
 
 

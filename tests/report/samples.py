@@ -7,9 +7,10 @@ import pandas as pd
 
 from forelens.records import Verdict
 from forelens.report.page import run_page
-from forelens.report.results import Peek, Results, scorecard_of
+from forelens.report.peek import Peek
+from forelens.report.results import Results
 from forelens.scoring.scorecard import Findings, write_scorecard
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 # What is written, and how it must show.
 LITERALLY = {

@@ -42,12 +42,14 @@ def test_a_picked_trace_shows_its_stored_readings_and_what_they_foresaw(browser,
         for row in stored.itertuples():
             assert position_shown(page) == row.position
             readout = page.locator(".readout", has_text="jacobian")
-            labels = [vocabulary.label(token).strip() or "↵" for token in row.top_ids]
+            best = row.top_ids[0]
+            shown = [best, *(word for word in row.top_words[:10] if word != words.of_token[best])]
+            labels = [vocabulary.label(token).strip() or "↵" for token in shown]
             assert readout.locator(".word").all_text_contents() == labels
             targets = words.targets(trace.ids, row.position)
             foreseen = [
                 label
-                for label, token in zip(labels, row.top_ids, strict=True)
+                for label, token in zip(labels, shown, strict=True)
                 if words.of_token[token] in targets
             ]
             assert readout.locator(".foreseen").all_text_contents() == foreseen
@@ -105,10 +107,10 @@ def test_examples_of_disagreement_are_missed_by_another_lens(results):
 
 
 def test_a_full_explorer_takes_reported_questions_of_each_kind_in_turn(results, monkeypatch):
-    monkeypatch.setattr(explorer, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(explorer, "MOST_BYTES", 100_000)
     held = held_thoughts(results)
     assert 4 <= len(held) < 24
-    assert sum(map(len, held.values())) <= 50_000
+    assert sum(map(len, held.values())) <= 100_000
     assert {results.scorecard.split[thought.question.id] for thought in held} == {"report"}
     assert len({thought.question.kind for thought in list(held)[:4]}) == 4
 

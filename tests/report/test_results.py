@@ -6,17 +6,18 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 
+from forelens import compare
 from forelens.console import printable
 from forelens.errors import RunError
 from forelens.records import Verdict
 from forelens.report.content import palette_for
 from forelens.report.page import gauges
 from forelens.report.plots import Axis, bars, export_figures, noted
-from forelens.report.results import Results, scorecard_of, write_comparison
+from forelens.report.results import Results
 from forelens.scoring.scorecard import write_scorecard
 from tests.report.samples import HOSTILE_NAMES
 from tests.support.browser import opened
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 
 def test_loaded_results_equal_those_that_were_written(results):
@@ -26,7 +27,7 @@ def test_loaded_results_equal_those_that_were_written(results):
     pd.testing.assert_frame_equal(loaded.scores, results.scores)
     pd.testing.assert_frame_equal(loaded.steering, results.steering)
     assert len(loaded.traces) == 48
-    assert len(loaded.readings) == 48 * 12 * (2 * 5 + 1)
+    assert len(loaded.readings) == 48 * 16 * (2 * 5 + 1)
     assert "48 questions" in repr(loaded)
 
 
@@ -92,7 +93,7 @@ def test_a_lens_keeps_its_colour_in_other_company():
 def test_a_comparison_shows_its_sentences_and_keeps_names_inert(
     browser, results, hostile, tmp_path
 ):
-    comparison = write_comparison([results, hostile, results], tmp_path)
+    comparison = compare([results, hostile, results], tmp_path)
     assert list(comparison.runs) == ["plain (1)", "=hostile", "plain (3)"]
     same = comparison.table.query("run == 'plain (3)' and against_run == 'plain (1)'")
     assert same["paired"].all() and (same["difference"] == 0).all()

@@ -1,11 +1,11 @@
 import pytest
 
+from forelens import compare
 from forelens.console import printable
 from forelens.questions.question_set import QuestionSet
 from forelens.records import Question
 from forelens.report import terminal
 from forelens.report.content import headline_scores
-from forelens.report.results import Comparison
 from tests.report.samples import HOSTILE, HOSTILE_NAMES, SHOWN, make_peek
 
 
@@ -27,8 +27,9 @@ def test_results_fit_80_columns_and_say_what_was_found_and_lost(results, capsys)
     row = headline_scores(results.scorecard).query("lens == 'jacobian' and metric == 'foresight'")
     assert f"{row['lift'].item():+.3f}" in next(x for x in lines if x.startswith("jacobian"))
     text = unwrapped("\n".join(lines))
-    assert results.verdicts[0].sentence in text
-    assert f"Traces cut off: {results.scorecard.counts['traces cut off']}" in text
+    assert "1. Does the state hold words before they are written? Yes. The Jacobian lens" in text
+    assert f"{results.scorecard.counts['traces cut off']} were cut off" in text
+    assert len(lines) < 35
 
 
 def test_findings_give_each_effect_and_only_their_own_verdicts(results, capsys):
@@ -46,12 +47,13 @@ def test_findings_leave_out_repeated_rows_and_empty_columns(results, capsys):
     assert "share right condition value" in unwrapped(capsys.readouterr().out)
 
 
-def test_hostile_names_show_literally(hostile, capsys):
+def test_hostile_names_show_literally(hostile, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
     terminal.print_results(hostile)
-    terminal.print_comparison(Comparison({"[red]a": hostile}, None, ["\x1b[2J"], hostile.path))
+    terminal.print_comparison(compare([hostile, hostile], tmp_path))
     text = capsys.readouterr().out
     assert "\x1b" not in text
-    assert all(printable(name) in text for name in (*HOSTILE_NAMES, "[red]a", "\x1b[2J"))
+    assert all(printable(name) in text for name in (*HOSTILE_NAMES, "=hostile (1)"))
 
 
 @pytest.mark.parametrize(("written", "shown"), list(zip(HOSTILE, SHOWN, strict=True)))

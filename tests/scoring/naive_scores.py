@@ -1,16 +1,20 @@
 """The method as plain loops over sets: the slow, obvious twin of `forelens.scoring`."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from functools import cache
 from statistics import fmean, variance
 
 from scipy import stats
+from Stemmer import Stemmer
 
 from forelens.questions.question_set import split_halves
 from forelens.scoring.positions import read_positions
 from forelens.scoring.words import Words
 from forelens.seeds import digest
+
+stem = cache(Stemmer("english").stemWord)
 
 
 class NaiveRun:
@@ -18,20 +22,23 @@ class NaiveRun:
         self.study = folder.read_manifest().study
         self.questions = {question.id: question for question in folder.read_questions()}
         self.split = split_halves(list(self.questions.values()), self.study.seed)
-        words = Words(folder.read_vocabulary())
+        self.vocabulary = folder.read_vocabulary()
+        words = Words(self.vocabulary)
+        self.spelled = {word: words.label(word) for word in words.of_token[words.has_content]}
         self.word = words.of_token.tolist()
         self.traces = {trace.key: trace for trace in folder.read_traces()}
         self.content = {key: words.content_mask(trace.ids) for key, trace in self.traces.items()}
         self.sites = defaultdict(list)
         for key, trace in self.traces.items():
+            asked = self.questions[trace.question_id]
+            original = next(q for q in self.questions.values() if q.text == asked.text)
             for t in read_positions(trace, self.study):
-                self.sites[trace.question_id].append((key, t))
+                self.sites[original.id].append((key, t))
         self.stored = {
-            ((row["question_id"], row["sample"]), row["position"], row["lens"], row["layer"]): row[
-                "top_ids"
-            ]
+            ((row["question_id"], row["sample"]), row["position"], row["lens"], row["layer"]): row
             for row in folder.readings.read().to_pylist()
         }
+        self.hidden_by = cache(self.hidden_by)
         self.seen, self.targets = cache(self.seen), cache(self.targets)
         self.donor_sites, self.commonest = cache(self.donor_sites), cache(self.commonest)
 
@@ -44,7 +51,19 @@ class NaiveRun:
 
     def seen(self, site, first_lag):
         key, t = site
-        return {self.word[token] for token in self.traces[key].ids[: t + first_lag]}
+        ids, end = self.traces[key].ids, t + first_lag
+        texts = [" " if x in self.vocabulary.special else self.vocabulary.label(x) for x in ids]
+        so_far = len("".join(texts[:end]))
+        whole = [m[0] for m in re.finditer(r"[^\W\d_]+", "".join(texts)) if m.start() < so_far]
+        return {self.word[token] for token in ids[:end]}.union(*map(self.hidden_by, whole))
+
+    def hidden_by(self, whole):
+        whole = whole.casefold()
+        return {
+            word
+            for word, text in self.spelled.items()
+            if stem(text) == stem(whole) or (len(text) >= 4 and whole.startswith(text))
+        }
 
     def targets(self, site, lags):
         key, t = site
@@ -59,7 +78,7 @@ class NaiveRun:
         else:
             traces = [self.traces[key] for key in {key for key, _ in sites}]
             counts = Counter(x for t in traces for x in t.ids[t.thought_start : t.thought_end])
-        return sorted(counts, key=lambda token: (-counts[token], token))[:10]
+        return sorted(counts, key=lambda token: (-counts[token], token))[: self.study.top_words]
 
     def top(self, site, readout, metric):
         key, t = site
@@ -67,13 +86,16 @@ class NaiveRun:
             return [self.traces[key].ids[t + 1]]
         if readout[0] == "frequent":
             return self.commonest(metric)
-        return self.stored[key, t, *readout]
+        row = self.stored[key, t, readout[0], -1 if readout[0] == "text" else readout[1]]
+        if metric in ("foresight", "timing"):
+            return row["top_words"][: self.study.top_words]
+        return row["top_ids"]
 
     def offset(self, site):
         return site[1] - self.traces[site[0]].thought_start
 
     def donor_sites(self, site, metric):
-        (question_id, _), t = site
+        question_id, t = next(q for q in self.sites if site in self.sites[q]), site[1]
         if metric == "timing":
             own = self.sites[question_id]
             return [(key, u) for key, u in reversed(own) if key == site[0] and u <= t - 24][:16]

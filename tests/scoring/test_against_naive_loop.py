@@ -4,10 +4,9 @@ from statistics import fmean
 import pandas as pd
 import pytest
 
-from forelens.report.results import scorecard_of
 from forelens.scoring import positions as positions_module
 from tests.scoring.naive_scores import NaiveRun
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 RUNS = {
     "samples, small kinds and unread traces": {
@@ -24,6 +23,15 @@ RUNS = {
         "kinds": ("a", "b"),
         "positions": 3,
         "donors": "any",
+        "horizons": (24,),
+    },
+    "repeated questions, other forms of words, a text baseline and short lists": {
+        "questions": 14,
+        "kinds": ("a",),
+        "texts": ["Do baban babans fly?", "Is a dabanr big?", "Do baban babans fly?"] * 2,
+        "lenses": ("logit", "jacobian", "future"),
+        "positions": 4,
+        "top_words": 30,
         "horizons": (24,),
     },
     "every position": {
@@ -57,8 +65,9 @@ def lags_of(row):
 
 
 def chosen(scorecard, lens, metric):
-    family = "foresight" if metric in ("foresight", "timing") else "published"
-    return (lens, 2) if lens == "output" else (lens, scorecard.chosen_layers[lens][family])
+    family = metric if metric in ("foresight", "timing") else "published"
+    fixed = {"output": 2, "text": None}
+    return lens, fixed[lens] if lens in fixed else scorecard.chosen_layers[lens][family]
 
 
 def test_scores(run):
@@ -81,7 +90,7 @@ def test_lag_profile(run):
 def test_paired_differences(run):
     scorecard, naive = run
     pairs = set(zip(scorecard.comparisons["lens"], scorecard.comparisons["against"], strict=True))
-    assert pairs == {("jacobian", "logit"), ("jacobian", "output"), ("logit", "output")}
+    assert pairs >= {("jacobian", "logit"), ("jacobian", "output"), ("logit", "output")}
     for row in scorecard.comparisons.itertuples():
         lens, against = (chosen(scorecard, name, row.metric) for name in (row.lens, row.against))
         expected = naive.figures("report", "all", lens, row.metric, lags_of(row), minus=against)
@@ -102,10 +111,12 @@ def test_each_question(run):
 
 def test_layers_are_the_best_on_the_select_half(run):
     scorecard, naive = run
-    rules = [("raw", range(1, 25), "value"), ("foresight", range(4, 25), "lift")]
+    rules = [("raw", range(1, 25), "value")]
+    rules += [(metric, range(4, 25), "lift") for metric in ("foresight", "timing")]
     for lens, (metric, lags, merit) in product(scorecard.chosen_layers, rules):
         merits = [naive.figures("select", "all", (lens, n), metric, lags)[merit] for n in (0, 1)]
-        assert chosen(scorecard, lens, metric) == (lens, merits.index(max(merits)))
+        best = 1 if pd.isna(merits[0]) else merits.index(max(merits))
+        assert chosen(scorecard, lens, metric) == (lens, best)
 
 
 def test_agreement(run):
@@ -120,7 +131,7 @@ def test_agreement(run):
         own = naive.sites[question_id]
         same_top.append(fmean(a[0] == b[0] for a, b in (tops(site, "raw") for site in own)))
         lists = {site: list(tops(site, "foresight")) for site in own}
-        shared.append(fmean(token in b for a, b in lists.values() for token in a))
+        shared.append(fmean(word in b[:10] for a, b in lists.values() for word in a[:10]))
         a, b = (
             {
                 (site, word)

@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 from scipy import stats
 
-from forelens.report.results import scorecard_of
 from forelens.scoring.comparison import compare_runs
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,23 @@ def test_runs_are_paired_over_the_questions_that_they_share(weak, strong):
     expected = stats.ttest_rel(a[b.index], b).confidence_interval()
     assert (row.run, row.against_run, row.paired, row.questions) == ("strong", "weak", True, 24)
     assert (row.low, row.high) == pytest.approx(expected)
-    assert comparison.sentences[1].startswith("The Jacobian lens in strong does better than")
+    assert "The Jacobian lens in strong does better than" in " ".join(comparison.sentences)
+
+
+def test_verdicts_cover_timing_and_recall_and_allow_for_their_number(weak, strong):
+    judged = compare_runs({"weak": weak, "strong": strong}).table.dropna(subset="answer")
+    assert set(judged["metric"]) == {"foresight", "timing", "raw", "skip_next"}
+    (row,) = foresight(judged).itertuples()
+    a, b = (foresight(run.by_question).set_index("question_id")["lift"] for run in (strong, weak))
+    expected = stats.ttest_rel(a[b.index], b).confidence_interval(1 - 0.05 / len(judged))
+    assert (row.corrected_low, row.corrected_high) == pytest.approx(expected)
+
+
+def test_two_scorings_of_the_same_readings_are_never_better_or_worse(weak, scored):
+    other = scored(48, signal={"jacobian": 0.1}, donors="any")
+    judged = compare_runs({"a": weak, "b": other}).table.dropna(subset="answer")
+    assert judged["difference"].abs().max() > 0
+    assert set(judged["answer"]) == {"same readings"}
 
 
 def test_the_same_ids_with_other_texts_are_not_paired(weak, strong):

@@ -3,29 +3,28 @@
 import numpy as np
 import pytest
 
-from forelens.report.results import scorecard_of
 from forelens.seeds import stream
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 THE = 3
 
 
 def from_lags(lags):
     def read(trace, positions, _):
-        return np.array(trace.ids)[positions[:, None, None] + np.resize(lags, 10)]
+        return np.array(trace.ids)[positions[:, None, None] + np.resize(lags, 100)]
 
     return read
 
 
 def topic(trace, *_):
     """Words from all over the thought, the same at every position."""
-    return stream(trace.key).choice(trace.ids[trace.thought_start : trace.thought_end], 10)
+    return stream(trace.key).choice(trace.ids[trace.thought_start : trace.thought_end], 100)
 
 
 READOUTS = {
     "the": lambda *_: THE,
-    "constant": lambda *_: np.arange(30, 40),
-    "echo": from_lags(range(-9, 1)),
+    "constant": lambda *_: np.arange(30, 130),
+    "echo": from_lags(range(-15, 1)),
     "next three": from_lags([1, 2, 3]),
     "topic": topic,
     "seer": from_lags(range(4, 14)),

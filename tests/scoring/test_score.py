@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forelens import compare
 from forelens.errors import RunError, SettingsError
-from forelens.report.results import scorecard_of
 from forelens.scoring.comparison import compare_runs
 from forelens.scoring.scorecard import read_scorecard, write_scorecard
 from forelens.settings import Study
 from forelens.store import tables
 from forelens.store.folder import RunFolder
 from tests.scoring.equality import assert_same
-from tests.support.synthetic_runs import write_run, write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_run, write_synthetic_run
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -144,29 +144,54 @@ def test_layers_are_chosen_on_the_select_half_and_never_the_last_block(tmp_path)
         ),
     )
     scorecard = scorecard_of(folder)
-    assert scorecard.chosen_layers["mine"] == {"published": 1, "foresight": 1}
+    assert scorecard.chosen_layers["mine"] == {"published": 1, "foresight": 1, "timing": 1}
     rows = scorecard.scores.query("lens == 'mine'")
     assert set(rows["layer"]) == {0, 1, 2, 3}
     assert set(rows[rows["chosen"]]["layer"]) == {1}
 
 
-def test_lenses_compete_over_the_layers_that_they_share(folder):
-    set_layers(folder, logit=[0, 1, 2], jacobian=[0])
+def test_one_lenss_layers_never_change_anothers_figures(original, folder):
+    set_layers(folder, logit=[0], jacobian=[0, 1, 2])
+    ours, theirs = (
+        card.scores.query("lens == 'jacobian'").reset_index(drop=True)
+        for card in (scorecard_of(folder), original[1])
+    )
+    assert ours.equals(theirs)
+    assert set(ours[ours["chosen"]]["layer"]) != {0}
+
+
+def test_repeated_questions_are_samples_of_one(tmp_path):
+    folder = write_synthetic_run(tmp_path, 24, layers=1, kinds=("a",), texts=["Why?", "How?"] * 12)
     scorecard = scorecard_of(folder)
-    assert scorecard.chosen_layers["logit"] == {"published": 0, "foresight": 0}
-    assert set(scorecard.scores.query("lens == 'logit'")["layer"]) == {0, 1, 2}
-    assert "missing from jacobian, so every lens is judged at" in " ".join(scorecard.notes)
+    assert (scorecard.counts["questions"], scorecard.counts["traces"]) == (2, 24)
+    assert scorecard.counts["repeated questions, taken as samples"] == 22
+    assert len({scorecard.split[f"q{number:03}"] for number in range(0, 24, 2)}) == 1
+    assert scorecard.scores["questions"].max() == 1
+    assert {verdict.answer for verdict in scorecard.verdicts} == {"too few questions"}
 
 
-def test_lenses_with_the_same_layers_need_no_note_on_them(original):
-    assert "layers are missing" not in " ".join(original[1].notes)
+def test_fewer_words_can_be_counted_without_reading_again(original):
+    folder, before = original
+    after = scorecard_of(folder, Study(top_words=3))
+    ours, theirs = (c.scores.query("metric == 'foresight'")["value"] for c in (after, before))
+    assert (ours <= theirs).all() and (ours < theirs).any()
+    assert after.depth.phrase == "top 3 words"
 
 
-def test_lenses_that_share_no_layer_choose_their_own_and_say_so(folder):
-    set_layers(folder, logit=[1], jacobian=[0])
-    scorecard = scorecard_of(folder)
-    assert [layers["foresight"] for layers in scorecard.chosen_layers.values()] == [1, 0]
-    assert any("share no layer" in note for note in scorecard.notes)
+def test_lists_of_two_depths_are_never_scored_as_one(original, folder, tmp_path):
+    readings = folder.readings.read()
+    bare = readings.drop_columns("top_words")
+    rewrite(folder.readings, bare)
+    all_old = scorecard_of(folder)
+    rewrite(folder.readings, bare[:100], readings[100:])
+    assert_same(scorecard_of(folder), all_old)
+    assert "content words among the top 10 tokens" in all_old.notes[0]
+    assert not all_old.scores.equals(original[1].scores)
+
+    write_scorecard(folder, all_old)
+    comparison = compare([folder.path, original[0].path], tmp_path / "both")
+    assert set(comparison.table["difference"].dropna()) == {0}
+    assert "all are scored on the content words among the top 10" in comparison.notes[-1]
 
 
 def test_every_trace_and_position_is_accounted_for(tmp_path):
@@ -231,9 +256,10 @@ def test_the_smallest_runs_are_scored_stored_and_compared(tmp_path, shape):
     assert empty[["value", "floor", "lift", "low", "high"]].isna().all(axis=None)
     write_scorecard(folder, scorecard)
     assert_same(read_scorecard(folder), scorecard)
+    said = [*scorecard.verdicts, *scorecard.conclusions]
     sentences = compare_runs({"a": scorecard, "b": scorecard}).sentences
-    assert sentences
-    assert "nan" not in " ".join([*sentences, *map(str, scorecard.verdicts), *scorecard.notes])
+    assert sentences or not scorecard.totals.reported
+    assert "nan" not in " ".join([*sentences, *map(str, said), *scorecard.notes])
 
 
 def test_a_kind_named_all_is_kept_apart(tmp_path):

@@ -8,10 +8,9 @@ import pytest
 
 from forelens.errors import RunError
 from forelens.records import Verdict
-from forelens.report.results import scorecard_of
 from forelens.scoring.scorecard import Findings, read_scorecard, write_scorecard
 from tests.scoring.equality import assert_same
-from tests.support.synthetic_runs import write_synthetic_run
+from tests.support.synthetic_runs import scorecard_of, write_synthetic_run
 
 KINDS = ("NA", "007", "=1+1", "'=1+1", "北京,\n\u2028", "")
 

@@ -1,14 +1,16 @@
+from itertools import product
 from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 
-from forelens.report.results import scorecard_of
+from forelens.scoring.conclusions import study_conclusions
 from forelens.scoring.intervals import Effect
-from forelens.scoring.verdicts import caveat, study_verdicts
+from forelens.scoring.verdicts import Evidence, caveat
 from forelens.settings import Study
+from forelens.store.manifest import LensRecord, Manifest
 from forelens.wording import effect_phrase
-from tests.support.synthetic_runs import best_layer, write_synthetic_run
+from tests.support.synthetic_runs import best_layer, scorecard_of, write_synthetic_run
 
 YES, NO, UNSURE = (0.02, 0.06), (-0.004, 0.006), (-0.01, 0.03)
 
@@ -25,64 +27,117 @@ def effect(low, high, questions=24, targets=1000):
         (effect(0.001, 0.009), "yes", "small"),
         (effect(*NO), "no", "inside the margin of 0.01"),
         (effect(-0.05, -0.02), "no", ""),
-        (effect(*NO, targets=250), "inconclusive", "only 250 targets. A run of about 200 "),
-        (effect(0, 0, targets=999), "inconclusive", "about 49 questions"),
-        (effect(*UNSURE), "inconclusive", "about 200 questions"),
-        (effect(-0.03, 0.03), "inconclusive", "about 440 questions"),
+        (effect(*NO, targets=250), "inconclusive", "only 250 targets"),
+        (effect(*UNSURE), "inconclusive", ""),
         (effect(*YES, questions=11), "too few questions", "11 reported questions"),
     ],
 )
 def test_lifts(lift, answer, said):
     assert lift.judge_lift() == answer
-    added = caveat(lift, answer, questions=48)
+    added = caveat(lift, answer)
     assert said in added if said else not added
 
 
 @pytest.mark.parametrize(
-    ("difference", "beats_floor", "answer"),
+    ("difference", "lifts", "answer"),
     [
-        (effect(*YES, questions=11), False, "too few questions"),
-        (effect(*YES), False, "neither beats its floor"),
-        (effect(*YES), True, "better"),
-        (effect(0.001, 0.009), True, "better"),
-        (effect(-0.009, -0.001), True, "worse"),
-        (effect(*NO), True, "equivalent"),
-        (effect(*NO, targets=999), True, "inconclusive"),
-        (effect(*UNSURE), True, "inconclusive"),
+        (effect(*YES, questions=11), ["no", "no"], "too few questions"),
+        (effect(*YES), ["no", "no"], "neither beats its floor"),
+        (effect(*YES), ["no", "yes"], "better"),
+        (effect(0.001, 0.009), ["no", "yes"], "better"),
+        (effect(-0.009, -0.001), ["no", "yes"], "worse"),
+        (effect(*NO), ["no", "yes"], "equivalent"),
+        (effect(*NO, targets=999), ["no", "yes"], "inconclusive"),
+        (effect(*UNSURE), ["no", "yes"], "inconclusive"),
+        (effect(*YES), ["inconclusive", "inconclusive"], "inconclusive"),
     ],
 )
-def test_differences(difference, beats_floor, answer):
-    assert difference.judge_difference(either_beats_floor=beats_floor) == answer
+def test_differences(difference, lifts, answer):
+    assert difference.judge_difference(lifts) == answer
 
 
 def test_a_bound_near_zero_shows_its_side():
     assert effect_phrase(0.01, 0.0003, 0.02) == "+0.0100 (95% interval +0.0003 to +0.0200)"
 
 
-def judged(kinds, overall=YES, difference=YES, overlap=(0.6, 0.8)):
-    """The verdicts on tables in which both lenses have these intervals, by topic."""
+def evidence(kinds, overall=YES, difference=YES, overlap=(0.6, 0.8), lenses=("jacobian",), **given):
+    """Tables in which every lens has these intervals, but for those `given` by metric or rival."""
 
     def row(figures, **cells):
         found = effect(*figures)
         means = dict.fromkeys(["lift", "difference", "value"], found.mean)
-        return vars(found) | means | {"lens": "jacobian", "horizon": 24} | cells
+        return vars(found) | means | {"horizon": 24, "layer": 3, "chosen": True} | cells
 
+    names, rivals = ("logit", *lenses), ("logit", "output", "text")
+    metrics = ("foresight", "timing", "raw", "skip_next")
     scores = [
-        row(figures, lens=lens, kind=kind, metric=metric, layer=3, split="report", chosen=True)
-        for lens in ("logit", "jacobian")
+        row(given.get(metric, figures), lens=lens, kind=kind, metric=metric, split=half)
+        for lens, metric, half in product((*names, *rivals[1:]), metrics, ("select", "report"))
         for kind, figures in ({"all": overall} | kinds).items()
-        for metric in ("foresight", "timing", "raw")
     ]
-    comparisons = [row(difference, against="logit", metric=m) for m in ("foresight", "raw")]
+    comparisons = [
+        row(given.get(against, difference), lens=lens, against=against, metric=metric)
+        for lens, against, metric in product(names, rivals, metrics)
+    ]
     agreement = [
-        row(overlap, lens="logit", other="jacobian", measure=m) for m in ("top token", "hits")
+        row(overlap, lens=lens, other=other, measure=measure)
+        for lens, other, measure in product(names, (*names, "output"), ("top token", "hits"))
     ]
+    records = [LensRecord(name, name, None, [3], [0], "weights") for name in names]
+    manifest = Manifest(Study(), SimpleNamespace(reasoning="native", blocks=5), records, {})
     tables = map(pd.DataFrame, (scores, comparisons, agreement))
-    lenses = [SimpleNamespace(name=name) for name in ("logit", "jacobian")]
-    manifest = SimpleNamespace(lenses=lenses, model=SimpleNamespace(reasoning="native"))
-    run = SimpleNamespace(manifest=manifest, questions=range(48))
-    verdicts = study_verdicts(run, Study(), *tables)
-    return {(v.topic, v.metric) if v.topic == "special lens" else v.topic: v for v in verdicts}
+    return Evidence(manifest, Study(horizons=[24]), *tables)
+
+
+def judged(*arguments, **named):
+    """The Jacobian lens's verdicts by topic, and against the logit lens by metric."""
+    return {
+        (v.topic, v.metric) if v.topic == "special lens" else v.topic: v
+        for v in evidence(*arguments, **named).verdicts()
+        if v.against != "output"
+    }
+
+
+WITH_FUTURE, BELOW = ("jacobian", "future"), (-0.06, -0.02)
+
+
+@pytest.mark.parametrize(
+    ("given", "answers"),
+    [
+        ({}, ["yes", "yes", "yes", "yes"]),
+        ({"timing": NO}, ["yes", "no", "yes", "yes"]),
+        ({"text": BELOW}, ["yes", "no", "yes", "yes"]),
+        ({"text": UNSURE}, ["yes", "inconclusive", "yes", "yes"]),
+        ({"text": UNSURE, "timing": NO}, ["yes", "no", "yes", "yes"]),
+        ({"output": (-0.03, 0.005)}, ["yes", "yes", "no", "yes"]),
+        ({"logit": UNSURE}, ["yes", "yes", "inconclusive", "yes"]),
+        ({"foresight": NO}, ["no", "yes", "yes", "no"]),
+        ({"lenses": ["jacobian"]}, ["yes", "inconclusive", "yes", "yes"]),
+        ({"lenses": ["future"]}, ["yes", "yes", "not tested", "yes"]),
+    ],
+)
+def test_the_four_answers(given, answers):
+    found = study_conclusions(evidence({"a": YES, "b": YES}, **{"lenses": WITH_FUTURE} | given))
+    assert [each.answer for each in found] == answers
+    assert ("no text baseline" in found[1].sentence) == (given.get("lenses") == ["jacobian"])
+
+
+def test_an_answers_lens_is_chosen_on_select_and_future_never_decides_the_third():
+    tables = evidence({"a": YES}, lenses=WITH_FUTURE, output=BELOW)
+    scores, comparisons = tables.scores, tables.comparisons
+    scores.loc[(scores["lens"] == "future") & (scores["split"] == "select"), "lift"] = 0.3
+    scores.loc[(scores["lens"] == "logit") & (scores["split"] == "report"), "lift"] = 0.9
+    comparisons.loc[comparisons["lens"] == "future", ["difference", "low", "high"]] = 0.5
+    found = study_conclusions(tables)
+    assert [each.lens for each in found] == ["future", "future", "jacobian", "future"]
+    assert found[2].answer == "no"
+    assert "the future lens leads the output by +0.500" in found[2].sentence
+
+
+def test_a_lens_that_records_no_training_is_said_to():
+    tables = evidence({"a": YES}, lenses=["custom"])
+    told = {v.lens for v in tables.verdicts() if "can't tell what this lens was" in v.sentence}
+    assert told == {"custom"}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +145,7 @@ def judged(kinds, overall=YES, difference=YES, overlap=(0.6, 0.8)):
     [
         (YES, "yes", "The Jacobian lens reads words of the thought before they are written"),
         (NO, "no", "no better than its floor"),
-        (UNSURE, "inconclusive", "questions would settle it"),
+        (UNSURE, "inconclusive", "the choice of layer means nothing"),
         ((*YES, 5), "too few questions", "a verdict needs 12"),
     ],
 )
@@ -108,7 +163,7 @@ def test_each_answer_comes_with_its_figure_and_interval(overall, answer, said):
         (YES, YES, "better", "better", "does better than the logit lens"),
         (YES, (-0.06, -0.02), "worse", "worse", "does worse than the logit lens"),
         (YES, NO, "equivalent", "equivalent", "are equivalent"),
-        (YES, (-0.02, 0.02), "inconclusive", "equivalent", "would settle it"),
+        (YES, (-0.02, 0.02), "inconclusive", "equivalent", "It is inconclusive"),
         (NO, YES, "neither beats its floor", "neither beats its floor", "Neither the Jacobian"),
     ],
 )
@@ -153,7 +208,9 @@ def test_agreement(overlap, answer):
 
 
 def test_a_planted_signal_is_found_where_it_is_and_nowhere_else(tmp_path):
-    folder = write_synthetic_run(tmp_path, 96, signal={"jacobian": 0.4}, reasoning="prompted")
+    folder = write_synthetic_run(
+        tmp_path, 96, signal={"jacobian": 0.4}, reasoning="prompted", top_words=5
+    )
     scorecard = scorecard_of(folder)
     answers = {(v.topic, v.lens, v.against, v.metric): v.answer for v in scorecard.verdicts}
     assert scorecard.chosen_layers["jacobian"]["foresight"] == best_layer(5)
@@ -165,4 +222,5 @@ def test_a_planted_signal_is_found_where_it_is_and_nowhere_else(tmp_path):
     assert answers["foresight", "logit", None, "foresight"] == "no"
     assert answers["special lens", "logit", "output", "foresight"] == "neither beats its floor"
     assert "prompted reasoning" in scorecard.verdicts[0].sentence
+    assert [each.answer for each in scorecard.conclusions] == ["yes", "inconclusive", "yes", "yes"]
     assert not any("thought" in verdict.sentence for verdict in scorecard.verdicts)

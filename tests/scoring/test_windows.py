@@ -14,21 +14,19 @@ from forelens.scoring.words import Words
 from forelens.settings import FORESIGHT_LAGS
 
 PIECES = (b"\xe4", b"\xe5", b"\n", b" ", b" the", b" cat", b"Cat", b" dog", b" hen", b"hen")
-WORDS = Words(Vocabulary(PIECES + tuple(b" word%c" % c for c in b"abcdefghij"), frozenset()))
+WORDS = Words(Vocabulary(PIECES + tuple(b" %cord" % c for c in b"bcfklmnptw"), frozenset()))
 tokens = st.integers(0, len(WORDS.of_token) - 1)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 
 def one_site(ids, position):
     trace = Trace("q", 0, "general", (), tuple(ids), 0, len(ids), None, "length")
-    return ReadPositions([Question("q", "?")], [trace], {trace.key: [position]}, WORDS)
+    return ReadPositions([Question("q", "?")], [trace], {trace.key: [position]}, WORDS, {"q": "q"})
 
 
 def hits(ids, position, top_token, horizons):
     sites = one_site(ids, position)
-    readouts = Readouts(
-        [Readout("lens", 0)], np.full((1, 1), top_token), np.full((1, 1, 10), top_token)
-    )
+    readouts = Readouts([Readout("lens", 0)], np.full((1, 1), top_token), None, None)
     no_donors = np.full((1, 16), -1)
     outcomes = top_token_outcomes(
         RECALL_METRICS, sites, readouts, no_donors, sites.span(range(1)), horizons
@@ -76,9 +74,10 @@ def test_published_windows(ids, t, top, horizons):
 )
 def test_target_windows(ids, t, lags):
     words, content = WORDS.of_token[ids].tolist(), WORDS.content_mask(ids)
-    expected = {}
+    word, seen_at, _ = WORDS.first_occurrences(ids)
+    seen, expected = {*words[: t + lags[0]], *word[seen_at < t + lags[0]]}, {}
     for lag in lags:
-        if content[t + lag] and words[t + lag] not in words[: t + lags[0]]:
+        if content[t + lag] and words[t + lag] not in seen:
             expected.setdefault(words[t + lag], lag)
     assert WORDS.targets(ids, t, lags) == expected
     assert one_site(ids, t).targets(np.array([0]), lags).word.tolist() == list(expected)

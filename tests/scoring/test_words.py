@@ -82,3 +82,32 @@ def test_targets_are_new_content_words_at_lags_4_to_24():
 def test_a_word_seen_inside_another_is_no_target():
     words, ids = read(" con", "cat", ".", ".", ".", ".", " cat", " dog")
     assert [words.label(word) for word in words.targets(ids, 1)] == ["dog"]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "is_target"),
+    [
+        ([" Egyptian"], " Egypt", False),
+        ([" apples"], " apple", False),
+        ([" cat"], " cats", False),
+        ([" running"], " runs", False),
+        ([" Eg", "yp", "t"], " Egypt", False),
+        (["\xe9t\xe9 \u2014", "Eg", "ypt"], " Egypt", False),
+        ([" carbon"], " car", True),
+        ([" Egypt"], " Egyptian", True),
+        ([" pineapple"], " apple", True),
+        (["<|start|>"], " start", True),
+    ],
+)
+def test_a_word_is_seen_in_any_form(earlier, later, is_target):
+    texts = [*earlier, *[" ."] * 6, later]
+    pieces = list(dict.fromkeys(text.encode() for text in ["<|start|>", *texts]))
+    words = Words(Vocabulary(tuple(pieces), frozenset({0})))
+    ids = [pieces.index(text.encode()) for text in texts]
+    assert (ids[-1] in words.targets(ids, len(earlier))) == is_target
+
+
+def test_a_form_counts_from_its_own_token_after_broken_characters():
+    words = Words(Vocabulary((b"\xe4\xb8", b"\xad", b"\xff", b" apples", b" apple"), frozenset()))
+    word, seen_at, _ = words.first_occurrences([0, 1, 2, 0, 2, 3, 2])
+    assert seen_at[word == 4].tolist() == [5]

@@ -33,7 +33,7 @@ _SMALL_STEPS = {
     "forelens.store.updates.SAVE_SECONDS": 0,
     "forelens.traces.generating.REPORT_SECONDS": 0,
     "forelens.pipeline.plan.SHARD_TOKENS": 150,
-    "forelens.pipeline.study.THINKING_SHARD": 4,
+    "forelens.pipeline.thoughts.THINKING_SHARD": 4,
     "forelens.pipeline.experiment.MOST_ROWS": {"cpu": 2},
     "forelens.pipeline.fit.LONGEST_WAIT_SECONDS": 0,
     "forelens.pipeline.fit.SAVE_SECONDS": 0,

@@ -11,7 +11,8 @@ ends the question.
     block 3   fetches HELD from the cue and the three tokens after it; where a word is due, it
               writes that to SPOKEN, with an equal constant so that the final norm can't hide a loss
 
-Sample with `--top-k 0`: the family's top-k of 20 would leave 20 of the 96 words in play.
+Sample with `--top-k 0`: the family's top-k of 20 would leave 20 of the 96 words in play. Score with
+`--top-words 10`, as a list of 100 would hold them all.
 
     python -m tests.support.instruments FOLDER [SEED]
 """
@@ -35,6 +36,7 @@ WORDS = [" " + "".join(parts) for parts in product("bdfgklmn", "aiou", ("lo", "r
 CUES = [f" #{number:02}" for number in range(len(WORDS))]
 STOPS = re.findall(r" \w+", " hmm okay well maybe perhaps rather quite really hence thus")
 WORDS_A_THOUGHT = 10
+IN_PLAY = ("--top-k", 0, "--top-words", 10)
 # Flags for a quick run, whose thoughts are cut off.
 SHORT = ("--max-new-tokens", 48, "--horizons", "1,8")
 
@@ -68,7 +70,7 @@ def fit_and_run(folder, name, out, *flags):
     """Fit a lens for one of the models in `folder`, and run its questions into `out`."""
     model, lens = ("--model", folder / name), folder / f"{name}.safetensors"
     fit = ("fit", "jacobian", *model, "--corpus", folder / "corpus.txt", "--prompts", 4)
-    run = ("run", folder / "questions.jsonl", *model, "--lens", lens, "--top-k", 0)
+    run = ("run", folder / "questions.jsonl", *model, "--lens", lens, *IN_PLAY)
     commands = [] if lens.exists() else [(*fit, "--out", lens)]
     for command in [*commands, (*run, "--max-new-tokens", 160, "--out", out, *flags)]:
         outcome = forelens(*command)

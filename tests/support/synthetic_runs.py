@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from forelens.records import Question, Trace, Vocabulary
+from forelens.report.results import scored_in_memory
 from forelens.scoring.positions import read_positions
+from forelens.scoring.words import Words
 from forelens.seeds import stream
-from forelens.settings import TOP_K, Study
+from forelens.settings import TOP_K, TOP_WORDS, Study
 from forelens.store import tables
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import LensRecord, Manifest, ModelRecord
@@ -53,7 +55,7 @@ def write_synthetic_run(
     entry is quoted as one token a byte. Thoughts have from `thought_tokens[0]` to `[1]` tokens.
     `settings` go to `Study`: samples, positions, seed, horizons, preset and so on.
     """
-    study = Study(**{"model": "synthetic/model", "lenses": lenses} | settings)
+    study = Study(**{"model": "synthetic/model", "lenses": lenses, "positions": 16} | settings)
     pieces = {text.encode(): None for text in _SPECIAL + _COMMON + _CONTENT}
     quoted = [_split(text) for text in texts]
     pieces |= {piece: None for split in quoted for piece in split}
@@ -81,7 +83,8 @@ def write_synthetic_run(
             answer = int(topic[random.choice(2, p=[0.7, 0.3])]) if random.random() < 0.9 else None
             traces.append(_trace(question, sample, prompt, thought, answer, reasoning))
 
-    planted = {name: _planted(name, signal.get(name, 0), layers) for name in (*lenses, "output")}
+    read = (*lenses, "output", *["text"] * ("future" in lenses))
+    planted = {name: _planted(name, signal.get(name, 0), layers) for name in read}
     return write_run(
         path,
         asked,
@@ -94,6 +97,10 @@ def write_synthetic_run(
     )
 
 
+def scorecard_of(folder, study=None):
+    return scored_in_memory(folder, study or folder.read_manifest().study).scorecard
+
+
 def best_layer(layers):
     return 2 * layers // 3
 
@@ -101,17 +108,21 @@ def best_layer(layers):
 def write_run(path, questions, traces, vocabulary, readouts, *, study, layers, reasoning="native"):
     """Write a run whose readings come from `readouts`, which must include "output".
 
-    Each is `read(trace, positions, layers)`, giving ids that broadcast to [position, layer, 10].
+    Each is `read(trace, positions, layers)`, giving ids that broadcast to [position, layer, rank].
+    The first 10 are the top tokens. The word list is the content words among them all, and then
+    a filler that is no target. A lens named "future" needs a readout named "text".
     """
-    names = [name for name in readouts if name != "output"]
-    stored_layers = {name: np.arange(layers) for name in names} | {"output": np.array([layers])}
+    study, words = study.with_positions(reasoning), Words(vocabulary)
+    names = [name for name in readouts if name not in ("output", "text")]
+    stored_layers = {name: np.arange(layers) for name in names}
+    stored_layers |= {"output": np.array([layers]), "text": np.array([-1])}
     model = ModelRecord(
         study.model, None, "0" * 16, "1" * 16, layers + 1, "float32", "cpu", reasoning
     )
     lenses = [
         LensRecord(
             name=name,
-            kind=name if name in ("logit", "jacobian", "tuned") else "custom",
+            kind=name if name in ("logit", "jacobian", "tuned", "future") else "custom",
             source=name,
             layers=list(range(layers)),
             signature=[0.0],
@@ -129,7 +140,7 @@ def write_run(path, questions, traces, vocabulary, readouts, *, study, layers, r
     for start in range(0, len(traces), TRACES_PER_SHARD):
         with folder.readings.appending() as appender:
             parts = [
-                _readings(trace, np.array(positions), name, stored_layers[name], read)
+                _readings(trace, np.array(positions), name, stored_layers[name], read, words)
                 for trace in traces[start : start + TRACES_PER_SHARD]
                 if (positions := read_positions(trace, study))
                 for name, read in readouts.items()
@@ -188,19 +199,23 @@ def _planted(name, strength, depth):
         top = _draw_tokens(random, (*shape, TOP_K))
         knows_next = random.random(shape) < 0.8 * ((layers + 1) / (depth + 1)) ** 2
         top[..., 0] = np.where(knows_next, ids[positions + 1, None], top[..., 0])
-        distance = 0 if name == "output" else np.abs(layers - best_layer(depth))
+        distance = 0 if name in ("output", "text") else np.abs(layers - best_layer(depth))
         chance = strength / (1 + 6 * distance / depth)
         for rank in range(1, TOP_K, 2):
             later = ids[positions[:, None] + random.integers(4, 25, shape)]
             top[..., rank] = np.where(random.random(shape) < chance, later, top[..., rank])
-        return top
+        return np.concatenate([top, _draw_content(random, (*shape, TOP_WORDS - TOP_K))], axis=2)
 
     return read
 
 
-def _readings(trace, positions, lens, layers, read):
-    top = np.broadcast_to(read(trace, positions, layers), (len(positions), len(layers), TOP_K))
-    rows = len(positions) * len(layers)
+def _readings(trace, positions, lens, layers, read, words):
+    ranked = np.atleast_1d(read(trace, positions, layers))
+    shape = len(positions), len(layers), max(ranked.shape[-1], TOP_K)
+    ranked, rows = np.broadcast_to(ranked, shape), len(positions) * len(layers)
+    top, lists = ranked[:, :, :TOP_K], words.among(ranked.reshape(rows, -1))
+    lists = np.pad(lists, ((0, 0), (0, TOP_WORDS - lists.shape[1])), constant_values=-1)
+    lists[lists < 0] = np.flatnonzero(~words.has_content)[0]
     offsets = np.arange(rows + 1, dtype=np.int32) * TOP_K
     logits = np.tile(np.linspace(18, 9, TOP_K, dtype=np.float32), rows)
     columns = {
@@ -211,5 +226,6 @@ def _readings(trace, positions, lens, layers, read):
         "layer": np.tile(layers, len(positions)),
         "top_ids": pa.ListArray.from_arrays(offsets, top.astype(np.int32).ravel()),
         "top_logits": pa.ListArray.from_arrays(offsets, logits),
+        "top_words": pa.ListArray.from_arrays(offsets // TOP_K * TOP_WORDS, lists.ravel()),
     }
     return pa.table(columns, tables.READINGS)

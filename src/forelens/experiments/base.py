@@ -65,11 +65,13 @@ class Trials:
     def __init__(self, run: ScoredRun, name: str, layers: ChosenLayers) -> None:
         self.name, self.run, self.chosen_layers = name, run, layers
         self.settings = run.manifest.experiments[name]
-        self.questions = {question.id: question for question in run.questions}
+        self.questions = {question.id: question for question in run.distinct_questions}
         self.rows: list[Row] = []
         self.verdicts: list[Verdict] = []
         self.counts: Counter[str] = Counter()
         self.notes: list[str] = []
+        if repeats := len(run.questions) - len(self.questions):
+            self.counts["repeated questions, of which the first is used"] = repeats
         table = run.folder.trials(name).read()
         keys = ["experiment", "question_id"]
         stored = pd.DataFrame(columns=keys) if table is None else table.to_pandas()
@@ -78,11 +80,7 @@ class Trials:
 
     def planned(self, part: str) -> list[str]:
         """The ids of the questions that this part set out to do."""
-        return self.settings["questions"].get(part, [])
-
-    def run_size(self, part: str) -> int:
-        """How many questions a run needs for the part's to be its reported half."""
-        return 2 * len(self.planned(part))
+        return [each for each in self.settings["questions"].get(part, []) if each in self.questions]
 
     def finished(self, part: str, topic: str) -> pd.DataFrame | None:
         """The part's rows. While some are missing it has none, and a verdict says so."""

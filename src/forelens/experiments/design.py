@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from forelens.errors import RunError
-from forelens.experiments.effects import JACOBIAN
 from forelens.lenses.lens import Lens
 from forelens.lenses.reading import all_states
 from forelens.model.chat import Chat
 from forelens.model.model import Model
-from forelens.records import LOGIT, Question
+from forelens.records import JACOBIAN, LOGIT, Question
 from forelens.seeds import stream
 from forelens.workers.pool import Worker
 

@@ -6,22 +6,20 @@ that came out otherwise would give: no hit in n trials then reaches to about 3 /
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from forelens.records import LOGIT, Verdict
+from forelens.records import JACOBIAN, LOGIT, Verdict
 from forelens.scoring.intervals import INCONCLUSIVE, TOO_FEW, Effect, mean_interval
-from forelens.scoring.verdicts import caveat
-from forelens.wording import effect_phrase
+from forelens.scoring.verdicts import caveat, verdict_on, worded
 
 if TYPE_CHECKING:
     from forelens.experiments.base import Trials
 
-# The directions of an edit, beside that of the logit lens.
-JACOBIAN, UNRELATED, RANDOM, NONE = "jacobian", "unrelated", "random", "none"
+# The directions of an edit, beside those of the lenses.
+UNRELATED, RANDOM, NONE = "unrelated", "random", "none"
 TOO_WEAK = "model too weak"
 
 EFFECT_COLUMNS = (
@@ -83,12 +81,12 @@ def by_direction(trials: pd.DataFrame, column: str, pairing: Sequence[str]) -> p
 
 
 def joint_verdict(
-    topic: str, claims: tuple[str, str, str], evidence: Mapping[str, Effect], questions: int
+    topic: str, claims: tuple[str, str, str], evidence: Mapping[str, Effect]
 ) -> Verdict:
     """A verdict that is `yes` only if every effect in `evidence`, by its phrase, is above 0.
 
     `claims` are the claim if yes, the claim if no, and the question if neither. The first effect is
-    the verdict's figure. `questions` is the size of the whole run.
+    the verdict's figure.
     """
     judged = [(effect.judge_lift(), effect) for effect in evidence.values()]
     order = (TOO_FEW, "no", INCONCLUSIVE, "yes")
@@ -101,8 +99,8 @@ def joint_verdict(
         TOO_FEW: f"There are too few questions to tell {question}",
     }[answer]
     figures = "; ".join(f"{phrase} {worded(effect)}" for phrase, effect in evidence.items())
-    sentence = f"{claim}: {figures}.{caveat(weakest, answer, questions)}"
-    return with_figures(Verdict(topic, answer, sentence, JACOBIAN), judged[0][1])
+    sentence = f"{claim}: {figures}.{caveat(weakest, answer)}"
+    return verdict_on(judged[0][1], topic, answer, sentence, JACOBIAN)
 
 
 def against_logit(topic: str, gap: Effect, logit: Effect) -> Iterator[Verdict]:
@@ -112,7 +110,7 @@ def against_logit(topic: str, gap: Effect, logit: Effect) -> Iterator[Verdict]:
             f"{_AGAINST_LOGIT[answer]}: the difference is {worded(gap)}, and the logit lens's own "
             f"effect {worded(logit)}."
         )
-        yield with_figures(Verdict(topic, answer, sentence, JACOBIAN, against=LOGIT), gap)
+        yield verdict_on(gap, topic, answer, sentence, JACOBIAN, against=LOGIT)
 
 
 def band_notes(trials: "Trials") -> Iterator[str]:
@@ -123,19 +121,11 @@ def band_notes(trials: "Trials") -> Iterator[str]:
     layers = trials.chosen_layers
     if lens in layers and (chosen := layers[lens]["foresight"]) != band[-1]:
         yield (
-            f"The run has grown since, and now chooses layer {chosen} for the lens {lens}. "
+            f"The run now chooses layer {chosen} for the lens {lens}. "
             "The band was kept, so that all trials are alike. To start again with the new "
             f"layer, move the folder trials/{trials.name} away."
         )
 
 
-def with_figures(verdict: Verdict, effect: Effect) -> Verdict:
-    return replace(verdict, value=effect.mean, low=effect.low, high=effect.high)
-
-
 def too_weak(topic: str, reason: str) -> Verdict:
     return Verdict(topic, TOO_WEAK, f"The model is too weak for a verdict: {reason}.", JACOBIAN)
-
-
-def worded(effect: Effect) -> str:
-    return effect_phrase(effect.mean, effect.low, effect.high)

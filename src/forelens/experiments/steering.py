@@ -36,20 +36,21 @@ from forelens.experiments.design import (
     start_with_design,
     state_norms,
 )
-from forelens.experiments.effects import JACOBIAN, NONE, RANDOM, UNRELATED
+from forelens.experiments.effects import NONE, RANDOM, UNRELATED
 from forelens.experiments.steering_verdicts import PLANT, PLANT_LAGS, REMOVE, SWAP, can_swap
 from forelens.lenses.lens import Lens, directions
 from forelens.model.chat import Chat
 from forelens.model.edits import Edit, Vectors
 from forelens.model.model import Model
 from forelens.questions.question_set import take_evenly
-from forelens.records import LOGIT, SELECT, Question, Trace
+from forelens.records import JACOBIAN, LOGIT, SELECT, Question, Trace
 from forelens.scoring.positions import read_positions
-from forelens.scoring.words import Words
+from forelens.scoring.readouts import Depth, tops_of
+from forelens.scoring.words import Words, words_of
 from forelens.seeds import seed_for, stream
 from forelens.settings import FORESIGHT_LAGS, TOP_K, Sampling, Study
 from forelens.store.folder import RunFolder
-from forelens.store.tables import IDS
+from forelens.store.tables import IDS, READING_KEY
 from forelens.store.updates import Begun, Update
 from forelens.workers.pool import Worker
 
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
     from forelens.pipeline.experiment import ExperimentRun
 
 Tops = Mapping[str, Mapping[int, Sequence[int]]]
-"""Direction, then position, to a lens's top tokens there."""
+"""Direction, then position, to a lens's first words there."""
 
 # An unrelated word is drawn from about this many of the nearest in frequency.
 NEIGHBOURS = 8
@@ -142,8 +143,8 @@ class WordFrequencies:
         return int(random.choice(tokens[distance <= np.sort(distance)[:NEIGHBOURS][-1]]))
 
     def _absent_from(self, ids: Sequence[int]) -> np.ndarray:
-        word_of = self.words.of_token
-        return self._tokens[~np.isin(word_of[self._tokens], word_of[list(ids)])]
+        seen = self.words.first_occurrences(ids).word
+        return self._tokens[~np.isin(self.words.of_token[self._tokens], seen)]
 
 
 def run_trials(run: "ExperimentRun", limit: int, only: Sequence[str]) -> None:
@@ -158,7 +159,7 @@ def run_trials(run: "ExperimentRun", limit: int, only: Sequence[str]) -> None:
     traces = {trace.question_id: trace for trace in reversed(run.folder.read_traces())}
     first = run.folder.read_questions()[: design.first_questions]
     thoughts = (t.ids[t.thought_start : t.thought_end] for t in (traces[q.id] for q in first))
-    frequencies = WordFrequencies(Words(run.chat.vocabulary), thoughts)
+    frequencies = WordFrequencies(words_of(run.chat.vocabulary), thoughts)
     if "norms" not in run.settings:
         held_out = [q for q in first if run.scorecard.split[q.id] == SELECT] or first
         texts = [traces[q.id].ids[:NORM_TOKENS] for q in take_evenly(held_out, NORM_TRACES)]
@@ -170,7 +171,9 @@ def run_trials(run: "ExperimentRun", limit: int, only: Sequence[str]) -> None:
         if part in only
     }
     run.plan(wanted)
-    tops = stored_tops(run.folder, design, [traces[q.id] for q in wanted.get(REMOVE, [])])
+    tops = stored_tops(
+        run.folder, run.depth, design, [traces[q.id] for q in wanted.get(REMOVE, [])]
+    )
     choose: dict[str, Callable[[Question], list[Trial]]] = {
         REMOVE: lambda q: removals(traces[q.id], tops[q.id], frequencies, seed),
         PLANT: lambda q: [planting(traces[q.id], frequencies, run.study)],
@@ -191,10 +194,10 @@ def _norms(design: Design, worker: Worker, texts: Sequence[Sequence[int]]) -> It
 
 def removals(trace: Trace, tops: Tops, frequencies: WordFrequencies, seed: int) -> list[Trial]:
     """One trial for each of a few words that either lens foresaw, at one of those positions."""
-    word_of, foreseen = frequencies.words.of_token, defaultdict(list)
+    foreseen = defaultdict(list)
     for position in sorted({position for each in tops.values() for position in each}):
         for word, lag in frequencies.words.targets(trace.ids, position).items():
-            if lenses := [name for name, each in tops.items() if word in word_of[each[position]]]:
+            if lenses := [name for name, each in tops.items() if word in each[position]]:
                 foreseen[word].append((position, lag, " and ".join(lenses)))
     blank = Trial(REMOVE, trace.question_id)
     if not foreseen:
@@ -255,16 +258,21 @@ def with_controls(
     return replace(trial, seed=seed, unrelated=unrelated)
 
 
-def stored_tops(folder: RunFolder, design: Design, traces: Sequence[Trace]) -> dict[str, Tops]:
+def stored_tops(
+    folder: RunFolder, depth: Depth, design: Design, traces: Sequence[Trace]
+) -> dict[str, Tops]:
     """By question id: what each lens read in these traces, at its chosen layer."""
     tops: dict[str, dict] = {t.question_id: {d: {} for d in design.readouts} for t in traces}
     keys, wanted_ids = {trace.key for trace in traces}, pa.array(tops, pa.string())
-    for table in folder.readings.tables():
+    words = words_of(folder.read_vocabulary())
+    for table in folder.readings.tables(depth.columns):
         for direction, (lens, layer) in design.readouts.items():
             wanted = (pc.field("lens") == lens) & (pc.field("layer") == layer)
-            for row in table.filter(wanted & pc.field("question_id").isin(wanted_ids)).to_pylist():
+            rows = table.filter(wanted & pc.field("question_id").isin(wanted_ids))
+            lists = tops_of(rows, words, folder)[1][:, :TOP_K].tolist()
+            for row, listed in zip(rows.select(READING_KEY).to_pylist(), lists, strict=True):
                 if (row["question_id"], row["sample"]) in keys:
-                    tops[row["question_id"]][direction][row["position"]] = row["top_ids"][:TOP_K]
+                    tops[row["question_id"]][direction][row["position"]] = listed
     return dict(tops)
 
 

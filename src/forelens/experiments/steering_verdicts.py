@@ -5,7 +5,6 @@ import pandas as pd
 
 from forelens.experiments.base import Experiment, Trials
 from forelens.experiments.effects import (
-    JACOBIAN,
     NONE,
     RANDOM,
     UNRELATED,
@@ -19,7 +18,7 @@ from forelens.experiments.effects import (
     too_weak,
 )
 from forelens.questions.grading import is_correct, matches
-from forelens.records import LOGIT, Question, Verdict
+from forelens.records import JACOBIAN, LOGIT, Question, Verdict
 from forelens.scoring.intervals import LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.settings import FORESIGHT_LAGS
 from forelens.wording import counted
@@ -198,8 +197,7 @@ def _add_verdicts(
     for control, phrase in _CONTROLS.items():
         contrasts[f"beyond {phrase}, by"] = sizes[JACOBIAN] - sizes[control]
     evidence = {phrase: effect(values) for phrase, values in contrasts.items()}
-    questions = trials.run_size(experiment)
-    trials.verdicts.append(joint_verdict(experiment, _CLAIMS[experiment], evidence, questions))
+    trials.verdicts.append(joint_verdict(experiment, _CLAIMS[experiment], evidence))
     gap = effect(sizes[JACOBIAN] - sizes[LOGIT])
     trials.verdicts += against_logit(experiment, gap, effect(sizes[LOGIT]))
 

@@ -10,6 +10,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -22,15 +23,16 @@ from forelens.experiments.design import (
     random_direction,
     start_with_design,
 )
-from forelens.experiments.effects import JACOBIAN, NONE, RANDOM
+from forelens.experiments.effects import NONE, RANDOM
+from forelens.experiments.readability import TOP_COLUMNS
 from forelens.experiments.thinking_verdicts import MODES, REMOVAL, graded, weakness
 from forelens.lenses.lens import Lens, directions, transported
 from forelens.lenses.reading import read_traces
 from forelens.model.anatomy import StateHook
 from forelens.model.model import Model
 from forelens.questions.question_set import take_evenly
-from forelens.records import LOGIT, Question, Trace
-from forelens.scoring.words import Words
+from forelens.records import JACOBIAN, LOGIT, OUTPUT, Question, Trace
+from forelens.scoring.words import words_of
 from forelens.settings import TOP_K, Study
 from forelens.store.tables import IDS
 from forelens.store.updates import Begun, Update
@@ -61,6 +63,7 @@ THINKING_TRIALS = pa.schema(
         "read_from": pa.int32(),
         "jacobian_ids": pa.list_(IDS),
         "logit_ids": pa.list_(IDS),
+        "next_token_ids": pa.list_(IDS),  # Not in format version 1.
     }
 )
 
@@ -87,7 +90,7 @@ def run_trials(run: "ExperimentRun", limit: int | None, removals: bool) -> None:
     work = partial(_unedited_rows, design, run.study)
     run.store(MODES, work, unedited, lambda _: len(BOTH_MODES), thinks=True)
     if removals or not _too_weak(run, removed):
-        work = partial(_ablated_rows, design, Words(run.chat.vocabulary).of_token, run.study)
+        work = partial(_ablated_rows, design, words_of(run.chat.vocabulary).of_token, run.study)
         run.store(REMOVAL, work, removed, lambda _: len(BOTH_MODES) * len(REMOVED), thinks=True)
     else:
         run.plan({REMOVAL: []})
@@ -95,7 +98,7 @@ def run_trials(run: "ExperimentRun", limit: int | None, removals: bool) -> None:
 
 def _too_weak(run: "ExperimentRun", questions: dict[str, Question]) -> bool:
     """Whether the unedited model is too seldom right on these for a drop to show."""
-    rows = pa.concat_tables(run.trials.tables()).to_pandas()
+    rows = pd.concat(table.to_pandas() for table in run.trials.tables())
     unedited = rows[(rows["experiment"] == MODES) & rows["question_id"].isin(questions)]
     return weakness(graded(unedited, questions, run.chat.vocabulary)) is not None
 
@@ -121,6 +124,7 @@ def _unedited_rows(
     """Unedited replies, each with what the lenses read from the end of the question on."""
     model = worker.model
     readouts = {name: (worker.lenses[lens], at) for name, (lens, at) in design.readouts.items()}
+    readouts[OUTPUT] = worker.lenses[OUTPUT], model.blocks - 1
     lenses = [_OneLayer(name, [layer], lens.transport) for name, (lens, layer) in readouts.items()]
     asked = list(product(questions, BOTH_MODES))
     jobs = [_job(model, study, *each, live=False) for each in asked]
@@ -132,7 +136,7 @@ def _unedited_rows(
     rows = [
         _row(MODES, NONE, thinking, trace)
         | {"read_from": start}
-        | {f"{name}_ids": tops[trace.sample, name] for name in readouts}
+        | {column: tops[trace.sample, name] for name, column in TOP_COLUMNS.items()}
         for (_, thinking), trace, start in zip(asked, traces, starts, strict=True)
     ]
     yield Update(pa.Table.from_pylist(rows, THINKING_TRIALS), settled=keys)

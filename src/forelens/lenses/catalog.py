@@ -18,21 +18,24 @@ from forelens.errors import LensError, RunError
 from forelens.lenses.files import RELEASED_NAME, load_lens
 from forelens.lenses.lens import FittedLens, Lens, LensSource, LogitLens, lens_kind, transported
 from forelens.model.model import Model, same_weights
-from forelens.records import LOGIT
+from forelens.records import FUTURE, JACOBIAN, LOGIT, TEXT
 from forelens.scoring.readouts import BASELINES
 from forelens.seeds import stream
 from forelens.store.manifest import LensRecord, Manifest
 
-RESERVED_NAMES = (LOGIT, *BASELINES)
+# A lens may be called `text` in a run that has no future lens.
+RESERVED_NAMES = (LOGIT, *(name for name in BASELINES if name != TEXT))
 
 _NAMED = re.compile(r"([^=/\\]+)=(.+)")
 _WORDS = re.compile(r"[\w, -]+")
 
 REPOSITORY = "hf://neuronpedia/jacobian-lens"
+_SHIPPED = Path(__file__).with_name("shipped")
 SHIPPED = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Path(__file__).parent
-    / "shipped"
-    / "SmolLM2-135M-Instruct.safetensors"
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {
+        JACOBIAN: _SHIPPED / "SmolLM2-135M-Instruct.safetensors",
+        FUTURE: _SHIPPED / "SmolLM2-135M-Instruct-future.safetensors",
+    }
 }
 
 _GEMMAS = (
@@ -97,18 +100,19 @@ def _resolve(request: Any, model: str) -> Lens:
 def _load(request: str, model: str) -> FittedLens:
     named = None if Path(request).exists() else _NAMED.fullmatch(request)
     name, source = named.groups() if named else ("", request)
-    if source == "jacobian":
+    if file := shipped_file(model, source):
+        lens = load_lens(file)
+        lens.source = source  # Its path depends on the installation.
+    elif source == JACOBIAN:
         lens = load_lens(_ready(model))
-        if known_model(model) in SHIPPED:
-            lens.source = source  # Its path depends on the installation.
     elif source == LOGIT:
         raise LensError("The logit lens is always read, under its own name. Leave it out.")
     elif lens_kind(source) and not Path(source).exists():
         raise _unfitted(source, model)
     elif _WORDS.fullmatch(source) and not Path(source).exists():
         raise LensError(
-            f"There is no lens named {source!r}. Give logit, jacobian or a lens file, with one "
-            "--lens for each."
+            f"There is no lens named {source!r}. Give logit, jacobian, future or a lens file, with "
+            "one --lens for each."
         )
     else:
         lens = load_lens(source)
@@ -164,11 +168,15 @@ def known_model(name: str) -> str | None:
     return None
 
 
+def shipped_file(model: str, kind: str) -> Path | None:
+    return SHIPPED.get(known_model(model) or "", {}).get(kind)
+
+
 def ready_source(name: str) -> str | None:
     """Where the Jacobian lens of this model is, if there is one."""
+    if file := shipped_file(name, JACOBIAN):
+        return str(file)
     model = known_model(name)
-    if model in SHIPPED:
-        return str(SHIPPED[model])
     return f"{REPOSITORY}/{RELEASED[model]}" if model in RELEASED else None
 
 

@@ -22,7 +22,7 @@ from forelens.lenses.tuned import TunedLens
 from forelens.store.tables import replacing, write_json
 
 FORMAT = "forelens lens"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TUNED_PARAMETERS, TUNED_CONFIG = "params.pt", "config.json"
 
 _TRANSLATOR = re.compile(r"(\d+)\.weight")
@@ -39,6 +39,7 @@ def load_lens(source: str | Path) -> FittedLens:
     try:
         lens = _from_safetensors(path) if _is_safetensors(path) else _from_torch(path)
         _check_matrices(lens, path)
+        _check_baseline(lens)
     except (*_MALFORMED, SafetensorError) as error:
         raise LensError(
             f"{path} is damaged, or is not a lens. forelens reads its own .safetensors files, "
@@ -153,7 +154,7 @@ def _check_matrices(lens: FittedLens, path: Path) -> None:
     if not lens.matrices or min(lens.layers) < 0:
         raise ValueError("no layers")
     for layer, matrix in lens.matrices.items():
-        bias = lens.biases[layer] if isinstance(lens, TunedLens) else matrix[:1].flatten()
+        bias = lens.biases[layer] if hasattr(lens, "biases") else matrix[:1].flatten()
         if (matrix.shape, bias.shape) != ((lens.width,) * 2, (lens.width,)):
             raise ValueError("not square")
         if not matrix.is_floating_point():
@@ -163,6 +164,14 @@ def _check_matrices(lens: FittedLens, path: Path) -> None:
             raise ValueError("not stored whole")
         if not (matrix.isfinite().all() and bias.isfinite().all()):
             raise LensError(f"{path} holds values that are not finite at layer {layer}. Refit it.")
+
+
+def _check_baseline(lens: FittedLens) -> None:
+    if (text := lens.baseline) is not None:
+        shapes = (len(text.matrix), text.matrix.ndim, text.bias.shape)
+        finite = text.matrix.isfinite().all() and text.bias.isfinite().all()
+        if not (finite and shapes == (lens.width, 2, (lens.width,))):
+            raise ValueError("not a baseline")
 
 
 def save_lens(lens: FittedLens, path: str | Path) -> None:

@@ -20,11 +20,16 @@ from forelens.model.device import float32_linear
 from forelens.model.model import Model
 
 if TYPE_CHECKING:
+    from forelens.lenses.text_baseline import TextBaseline
     from forelens.pipeline.fit import Fit
 
 
 class Lens(Protocol):
-    """Any object with these three members is a lens."""
+    """Any object with these three members is a lens.
+
+    One that was trained on questions should also have `trained_on`, a collection of their texts.
+    A run then refuses to report any of them.
+    """
 
     @property
     def name(self) -> str:
@@ -66,6 +71,8 @@ class FittedLens:
     name: str = ""
     source: str | None = None
     """Where it was loaded from, or saved."""
+    baseline: "TextBaseline | None" = field(default=None, repr=False, kw_only=True)
+    """A control that was trained with it, and is read wherever it is."""
     kind: ClassVar[str]
     stored_dtype: ClassVar[torch.dtype] = torch.float32
 

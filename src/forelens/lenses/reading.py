@@ -1,6 +1,8 @@
 """Read texts through lenses: teacher-force them, keep the wanted states, and rank the tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +11,13 @@ from torch import Tensor
 
 from forelens.decoding.cache_plan import CachePlan, plan_cache
 from forelens.decoding.kv_cache import Demand, Feed, Hooks, Prefix, in_steps
-from forelens.lenses.lens import Lens, LogitLens, transported
+from forelens.lenses.lens import FittedLens, Lens, LogitLens, transported
 from forelens.model.device import rows_that_fit, stream_retrying_smaller
+from forelens.model.head import WordList
 from forelens.model.model import Model
-from forelens.records import OUTPUT, Trace
-from forelens.settings import TOP_K
+from forelens.records import OUTPUT, TEXT_LAYER, Trace, text_names
+from forelens.scoring.words import words_of
+from forelens.settings import TOP_K, TOP_WORDS
 from forelens.store.tables import READINGS
 
 States = dict[int, Tensor]
@@ -21,6 +25,16 @@ States = dict[int, Tensor]
 
 # A group of texts fills about this many steps, so that few steps are short.
 GROUP_STEPS = 4
+
+_word_lists: WeakKeyDictionary[Model, WordList] = WeakKeyDictionary()
+
+
+class Tops(NamedTuple):
+    """What readouts rank highest. Each is [(lens, layer, position), rank], best first."""
+
+    logits: np.ndarray
+    ids: np.ndarray
+    words: np.ndarray
 
 
 def output_baseline(model: Model) -> Lens:
@@ -44,24 +58,50 @@ def read_in_groups(
     lenses: Sequence[Lens],
     traces: Sequence[Trace],
     positions: Sequence[Sequence[int]],
+    baseline_names: Mapping[str, str] | None = None,
 ) -> Iterator[pa.Table]:
-    """`read_traces` a few traces at a time. Those with no position are left out."""
+    """`read_traces` a few traces at a time. Those with no position are left out.
+
+    A lens's `text` baseline is read with it, under its entry in `baseline_names`.
+    """
+    baselines = {e.name: e.baseline for e in lenses if isinstance(e, FittedLens) and e.baseline}
+    baseline_names = baseline_names or text_names(baselines)
     read = [trace for trace, at in zip(traces, positions, strict=True) if len(at)]
     places = [at for at in positions if len(at)]
     layers = sorted({layer for lens in lenses for layer in lens.layers})
     for group, states in read_states(model, [trace.ids for trace in read], places, layers):
         some, their = read[group.start : group.stop], places[group.start : group.stop]
-        yield readings_table(some, their, lenses, *top_tokens(model, lenses, states))
+        tables = [readings_table(some, their, lenses, top_tokens(model, lenses, states))]
+        for lens, baseline in baselines.items():
+            as_it_is = [LogitLens([TEXT_LAYER], baseline_names[lens])]
+            guessed = {TEXT_LAYER: baseline.states(model, [trace.ids for trace in some], their)}
+            tables.append(
+                readings_table(some, their, as_it_is, top_tokens(model, as_it_is, guessed))
+            )
+        yield pa.concat_tables(tables)
 
 
 @torch.no_grad()
-def top_tokens(
-    model: Model, lenses: Sequence[Lens], states: Mapping[int, Tensor]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Logits and ids [(lens, layer, position), 10], best first."""
-    tops = [model.head.top(rows, TOP_K) for rows in _gathered(model, lenses, states)]
-    logits, ids = (torch.cat(part) for part in zip(*tops, strict=True))
-    return logits.cpu().numpy(), ids.int().cpu().numpy()
+def top_tokens(model: Model, lenses: Sequence[Lens], states: Mapping[int, Tensor]) -> Tops:
+    head, wanted, parts = model.head, word_list(model), []
+    for rows in _gathered(model, lenses, states):
+        tokens, words = head.rankings(head.normalise(rows), TOP_K, wanted)
+        parts.append((tokens.scores.contiguous(), tokens.ids.int(), words.ids.int()))
+    return Tops(*(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)))
+
+
+def word_list(model: Model) -> WordList:
+    """What to ask the head for, to get a reading's content words."""
+    if model not in _word_lists:
+        words, head = words_of(model.chat.vocabulary), model.head
+        word_of, listed = (
+            torch.tensor(column[: head.tokens]) for column in (words.of_token, words.has_content)
+        )
+        if not (length := min(TOP_WORDS, len(word_of[listed].unique()))):
+            raise model.anatomy.refusal("no token of its vocabulary is a word")
+        mask = torch.where(listed, 0, -torch.inf)
+        _word_lists[model] = WordList(length, word_of.to(head.device), mask.to(head.device))
+    return _word_lists[model]
 
 
 @torch.no_grad()
@@ -104,24 +144,28 @@ def readings_table(
     traces: Sequence[Trace],
     positions: Sequence[Sequence[int]],
     lenses: Sequence[Lens],
-    logits: np.ndarray,
-    ids: np.ndarray,
+    tops: Tops,
 ) -> pa.Table:
     names, layers = zip(*((lens.name, at) for lens in lenses for at in lens.layers), strict=True)
     places = np.concatenate([np.asarray(each) for each in positions])
     trace = np.tile(np.repeat(np.arange(len(traces)), [len(at) for at in positions]), len(names))
     readout = np.repeat(np.arange(len(names)), len(places))
-    offsets = np.arange(len(ids) + 1, dtype=np.int32) * ids.shape[1]
     columns = {
         "question_id": pa.array([each.question_id for each in traces]).take(trace),
         "sample": np.array([each.sample for each in traces])[trace],
         "position": np.tile(places, len(names)),
         "lens": pa.array(names).take(readout),
         "layer": np.array(layers)[readout],
-        "top_ids": pa.ListArray.from_arrays(offsets, ids.ravel()),
-        "top_logits": pa.ListArray.from_arrays(offsets, logits.ravel()),
+        "top_ids": _lists(tops.ids),
+        "top_logits": _lists(tops.logits),
+        "top_words": _lists(tops.words),
     }
     return pa.table(columns, READINGS)
+
+
+def _lists(rows: np.ndarray) -> pa.ListArray:
+    offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
+    return pa.ListArray.from_arrays(offsets, rows.ravel())
 
 
 def read_states(

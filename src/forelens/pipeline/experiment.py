@@ -69,8 +69,9 @@ class ExperimentRun:
             folder.read_manifest(),
             folder.trials(name),
         )
-        self.scorecard = score_run(ScoredRun(folder))  # Refuses a run that is unfinished.
-        self.reported = [q for q in folder.read_questions() if self.scorecard.split[q.id] == REPORT]
+        run = ScoredRun(folder)  # Refuses a run that is unfinished.
+        self.scorecard, self.depth = score_run(run), run.depth
+        self.reported = [q for q in run.distinct_questions if run.split[q.id] == REPORT]
         """The questions that trials may use. The others chose the layers."""
         self.study = with_kept_settings(self.manifest.study, asked)
         if model is None:  # A branch on the hub may have moved on.

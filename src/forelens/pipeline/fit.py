@@ -1,10 +1,12 @@
 """`forelens fit`: the one driver of every kind of fitted lens, and its checkpoint."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
@@ -28,9 +30,15 @@ from forelens.lenses.files import (
 )
 from forelens.lenses.lens import FittedLens, lens_kind
 from forelens.model.loading import ModelSource, Tokenizer, model_name
+from forelens.pipeline.thoughts import store_thoughts
+from forelens.pipeline.training_thoughts import TrainingThoughts, imported, to_think
+from forelens.records import Trace
+from forelens.seeds import digest
 from forelens.settings import FIRST_POSITION, Study
-from forelens.store.resume import refuse_changes, would_mix
+from forelens.store.folder import RunFolder
+from forelens.store.resume import refuse_changes, stored_trace_keys, would_mix
 from forelens.store.tables import exclusively, set_aside
+from forelens.traces.generating import with_defaults
 from forelens.workers.pool import chat_for, describe, library_versions, start_workers
 
 # A prompt needs a state to fit on, and a later one for it to move.
@@ -78,7 +86,7 @@ class Fit:
         held: ExitStack,
     ) -> None:
         self._kind, self._study, self._model, self._out, self._held = kind, study, model, out, held
-        self._chat = chat_for(study, model, tokenizer)
+        self.chat = chat_for(study, model, tokenizer)
         self.provenance: dict[str, Any] = library_versions()
         """Where the lens came from. Lenses get shared, so local files go by their last name."""
 
@@ -89,7 +97,7 @@ class Fit:
             name, corpus = _shareable(corpus or WIKITEXT), corpus_pieces(corpus)
         self.provenance |= {"corpus": name, "skipped_prompts": 0}
         for piece in corpus:
-            ids = self._chat.encode_document(piece)[: min(tokens, self._chat.context or tokens)]
+            ids = self.chat.encode_document(piece)[: min(tokens, self.chat.context or tokens)]
             if len(ids) < SHORTEST_PROMPT:
                 self.provenance["skipped_prompts"] += 1
             else:
@@ -100,6 +108,43 @@ class Fit:
                 f"The corpus has no prompt of {SHORTEST_PROMPT} tokens. Use more text."
             )
 
+    def plan_thoughts(
+        self, questions: str | Path | None, traces: Sequence[str], tokens: int, max_new_tokens: int
+    ) -> TrainingThoughts:
+        """What `thoughts` is to give, within a budget of `tokens`."""
+        self._study = with_defaults(replace(self._study, max_new_tokens=max_new_tokens), self.chat)
+        sources = traces or [questions or "made-up questions"]
+        self.provenance["corpus"] = ", ".join(map(_shareable, sources))
+        if traces:
+            return imported(self.chat, traces, questions, tokens)
+        return to_think(self.chat, questions, -(-tokens // max_new_tokens), self._study.seed)
+
+    def thoughts(self, wanted: TrainingThoughts) -> list[Trace]:
+        """The workers think what `work_folder` lacks. Only alike thoughts share a folder there."""
+        study, stored = self._study, self.checkpoint.stored
+        self.checkpoint.save(stored, self.provenance, now=True)  # It holds the dtype from now on.
+        how = digest(study.seed, study.max_new_tokens, self.chat.fingerprint, self._model_identity)
+        folder = RunFolder(self.work_folder / f"thoughts-{how}")
+        folder.traces.set_aside_torn()
+        # With its prompt in its id, a thought is never taken for another question's.
+        ids = {q.id: f"{q.id}-{digest(q.history, q.text)}" for q in wanted.questions}
+        keys = [(replace(question, id=ids[question.id]), n) for question, n in wanted.to_think]
+        done = stored_trace_keys(folder)
+        missing = [(question, n) for question, n in keys if (question.id, n) not in done]
+        store_thoughts(folder, self.pool, study, missing, len(keys) - len(missing))
+        found = {trace.key: trace for trace in folder.read_traces()}
+        return wanted.imported + [
+            replace(found[ids[question.id], n], question_id=question.id)
+            for question, n in wanted.to_think
+        ]
+
+    @cached_property
+    def work_folder(self) -> Path:
+        """For what is too large for the checkpoint. It is beside `out`, or else temporary."""
+        if self._out is None:
+            return Path(self._held.enter_context(TemporaryDirectory(prefix="forelens-")))
+        return self._out.with_name(f"{self._out.name}.work")
+
     def start(self) -> None:
         """Open the checkpoint and load the model, which gives `checkpoint`, `pool` and `blocks`."""
         if skipped := self.provenance.get("skipped_prompts"):
@@ -108,10 +153,10 @@ class Fit:
         study, stored = self._study, self.checkpoint.stored
         if stored and "dtype" not in study.stated():
             study = replace(study, dtype=stored["settings"]["dtype"])
-        self.pool = self._held.enter_context(start_workers(study, self._model, self._chat))
+        self.pool = self._held.enter_context(start_workers(study, self._model, self.chat))
         model, _ = describe(self.pool)
         self.checkpoint.require({"the kind of lens": self._kind} | model.identity)
-        self.blocks = model.blocks
+        self.blocks, self._model_identity = model.blocks, model.identity
         self.provenance |= {
             "model_id": _shareable(model.name),
             "model_revision": model.revision,

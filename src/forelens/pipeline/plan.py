@@ -1,7 +1,7 @@
 """Work out what a run has to do, and refuse what it can't, before any weights are loaded."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +10,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from forelens.console import notify
-from forelens.errors import RunError
-from forelens.lenses.catalog import resolve_lenses, with_stored_lenses
+from forelens.errors import LensError, RunError
+from forelens.lenses.catalog import resolve_lenses, shipped_file, with_stored_lenses
+from forelens.lenses.leakage import refuse_leakage
 from forelens.lenses.lens import Lens, LensSource
 from forelens.model.chat import Chat
-from forelens.questions.question_set import load_questions, take_evenly
-from forelens.records import Question, Trace
+from forelens.questions.question_set import load_questions, split_halves, take_evenly
+from forelens.records import FUTURE, TEXT, Question, Trace
 from forelens.scoring.positions import eligible_positions
 from forelens.settings import Study
 from forelens.store.folder import RunFolder
@@ -51,6 +52,8 @@ class Plan:
     """The imported traces that are not stored yet."""
     lenses: list[Lens]
     notes: list[str]
+    adds_word_lists: bool
+    """The folder has readings with no word list, and `lenses` has all that it takes to add them."""
 
 
 def resumed_request(
@@ -78,6 +81,7 @@ def plan_run(
     if earlier is None:  # A model that is already loaded may bring its own.
         study = replace(study, markers=chat.markers)
     study = replace(study if study.traces else with_defaults(study, chat), lenses=())
+    study = study.with_positions(chat.reasoning)
     if earlier is not None:
         study, asked = joined_study(earlier.study, study), len(questions)
         questions = joined_questions(_stored_questions(folder, study, chat, questions), questions)
@@ -92,13 +96,41 @@ def plan_run(
     to_think = [(q, n) for q in questions for n in samples if (q.id, n) not in done]
     for question, _ in to_think:
         chat.prompt_ids(question)  # Refuses one that is too long.
+    adds_word_lists = False
     if earlier is not None:
         unread = {lens.name for lens in earlier.lenses}
         if not (to_think or imported):
             shards = missing_readings(folder, list(unread), study.reach)
             unread = {name for shard in shards for name in shard.lenses}
         lenses = with_stored_lenses(earlier, lenses, unread)
-    return Plan(study, earlier, questions, to_think, imported, list(lenses), notes)
+        if folder.readings.lacking("top_words"):
+            lenses, adds_word_lists = _with_all_lenses(earlier, lenses)
+    split = split_halves(questions, study.seed)
+    for lens in lenses:
+        refuse_leakage(lens, questions, split)
+    return Plan(study, earlier, questions, to_think, imported, list(lenses), notes, adds_word_lists)
+
+
+def with_shipped_future_lens(plan: Plan) -> Plan:
+    """For a new run that names no lenses. One that would be refused is left out, with a note."""
+    names = {lens.name for lens in plan.lenses}
+    if not shipped_file(plan.study.model, FUTURE) or {FUTURE, TEXT} & names:
+        return plan
+    (lens,) = resolve_lenses([FUTURE], plan.study.model)
+    try:
+        refuse_leakage(lens, plan.questions, split_halves(plan.questions, plan.study.seed))
+    except LensError as error:
+        return replace(plan, notes=[*plan.notes, f"The future lens was not read. {error}"])
+    return replace(plan, lenses=[*plan.lenses, lens])
+
+
+def _with_all_lenses(earlier: Manifest, given: Sequence[Lens]) -> tuple[list[Lens], bool]:
+    """All the run's lenses and True, or else those `given` and False."""
+    try:
+        return with_stored_lenses(earlier, given, [lens.name for lens in earlier.lenses]), True
+    except RunError as error:
+        notify(f"Word lists can't be added to this run's older readings. {error}")
+        return list(given), False
 
 
 def _questions_and_traces(
@@ -178,19 +210,29 @@ class ReadingShard(NamedTuple):
 def missing_readings(
     folder: RunFolder, lenses: Sequence[str], reach: int
 ) -> Iterator[ReadingShard]:
-    """The traces that some lens has not read.
+    """The traces that some lens has not read."""
+    done = stored_keys(folder.readings, [*TRACE_KEY, "lens"])
+    return shards_of(folder.traces.read(), lenses, lambda key: key not in done, reach)
+
+
+def shards_of(
+    table: pa.Table | None,
+    lenses: Sequence[str],
+    is_due: Callable[[tuple[str, int, str]], bool],
+    reach: int,
+) -> Iterator[ReadingShard]:
+    """The reading that `is_due`, which is asked of each trace's key followed by a lens's name.
 
     Shards are cut from all the traces in a fixed order, so a resumed run batches them as an
     unbroken one does, and rounds alike.
     """
-    done = stored_keys(folder.readings, [*TRACE_KEY, "lens"])
-    for traces in _trace_groups(folder.traces.read()):
-        lacking = defaultdict(list)
+    for traces in _trace_groups(table):
+        due = defaultdict(list)
         for trace in traces:
-            names = tuple(name for name in lenses if (*trace.key, name) not in done)
+            names = tuple(name for name in lenses if is_due((*trace.key, name)))
             if names and eligible_positions(trace, reach):
-                lacking[names].append(trace)
-        yield from (ReadingShard(some, names) for names, some in lacking.items())
+                due[names].append(trace)
+        yield from (ReadingShard(some, names) for names, some in due.items())
 
 
 def _trace_groups(table: pa.Table | None) -> Iterator[list[Trace]]:

@@ -21,7 +21,7 @@ from forelens.lenses.reading import (
 from forelens.model.loading import ModelSource, Tokenizer, model_name
 from forelens.model.model import Model
 from forelens.records import Question, Trace
-from forelens.report.results import Peek
+from forelens.report.peek import Peek
 from forelens.scoring.positions import read_positions
 from forelens.settings import Study
 from forelens.store.tables import READINGS
@@ -59,6 +59,7 @@ def read_in_memory(
     study = Study(model=model_name(model), **settings)
     resolved = resolve_lenses(study.lenses, study.model)
     worker = Worker(study, model, chat_for(study, model, tokenizer), resolved)
+    study = study.with_positions(worker.model.chat.reasoning)
     positions = [read_positions(trace, study) for trace in traces]
     if unread := positions.count([]):
         notify(f"{unread} of {len(traces)} thoughts are too short to have a position to read.")
@@ -95,7 +96,7 @@ def _read_throughout(
             states = all_states(model, [trace.ids], [positions], range(model.blocks))
             for lens in worker.lenses.values():
                 tops = top_tokens(model, [lens], states)
-                readings.append(readings_table([trace], [positions], [lens], *tops))
+                readings.append(readings_table([trace], [positions], [lens], tops))
                 if words:
                     ranks.append(_ranks(model, lens, states, positions, words))
                 advance(1)

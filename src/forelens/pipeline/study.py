@@ -1,11 +1,15 @@
 """`forelens run`, from questions to the report. Start reading here."""
 
-import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+
+from forelens.console import notify
+from forelens.errors import LensError
+from forelens.lenses.leakage import with_training
 from forelens.lenses.lens import LensSource
 from forelens.lenses.reading import read_in_groups
 from forelens.model.loading import ModelSource, Tokenizer, model_name
@@ -16,8 +20,11 @@ from forelens.pipeline.plan import (
     missing_readings,
     plan_run,
     resumed_request,
+    with_shipped_future_lens,
 )
-from forelens.records import OUTPUT, Question, TraceKey
+from forelens.pipeline.thoughts import store_thoughts
+from forelens.pipeline.upgrade import add_word_lists
+from forelens.records import OUTPUT
 from forelens.report.results import Results, score_and_report
 from forelens.scoring.positions import read_positions
 from forelens.settings import Study
@@ -25,12 +32,8 @@ from forelens.store.folder import RunFolder
 from forelens.store.manifest import Manifest
 from forelens.store.resume import drop_orphans, joined_manifest
 from forelens.store.tables import TRACE_KEY, TRACES, to_table
-from forelens.store.updates import Begun, UnfinishedTexts, Update, store
-from forelens.traces.generating import think
+from forelens.store.updates import Update, store
 from forelens.workers.pool import Pool, Worker, chat_for, describe, library_versions, start_workers
-
-# Enough traces that a batch stays full for most of a shard, and few enough to hold in memory.
-THINKING_SHARD = 4096
 
 
 def run_study(
@@ -47,10 +50,14 @@ def run_study(
     folder = RunFolder(out or default_folder(study))
     with folder.writing():
         earlier = earlier_run(folder)
+        takes_default_lenses = not (folder.started or "lenses" in study.stated())
         study, lenses = resumed_request(folder, study, more_lenses, earlier)
         model = study.model if model is None else model
         chat = chat_for(study, model, tokenizer)
         plan = plan_run(folder, study, earlier, chat, lenses)
+        plan = with_shipped_future_lens(plan) if takes_default_lenses else plan
+        for note in plan.notes:
+            notify(note)
         with start_workers(plan.study, model, chat, plan.lenses) as pool:
             manifest = _manifest(plan, pool)
             folder.write_manifest(manifest)
@@ -58,7 +65,7 @@ def run_study(
             folder.write_vocabulary(chat.vocabulary)
             drop_orphans(folder)
             _store_traces(folder, pool, plan)
-            _store_readings(folder, pool, manifest)
+            _store_readings(folder, pool, plan, manifest)
         return score_and_report(folder, manifest.study)
 
 
@@ -72,51 +79,43 @@ def default_folder(study: Study) -> Path:
 def _manifest(plan: Plan, pool: Pool[Worker]) -> Manifest:
     """What `run.json` is to say, once the workers have told what they loaded."""
     model, lenses = describe(pool)
+    loaded = {lens.name: lens for lens in plan.lenses}
+    lenses = [
+        with_training(each, loaded[each.name], plan.questions) if each.name in loaded else each
+        for each in lenses
+    ]
     manifest = Manifest(plan.study, model, lenses, library_versions(), plan.notes)
     if plan.earlier is not None:
         manifest = joined_manifest(plan.earlier, manifest)
     names = [lens.name for lens in manifest.lenses]
+    if taken := set(names) & set(manifest.text_baselines.values()):
+        raise LensError(
+            f"The name {taken.pop()!r} is needed for a future lens's baseline. Give the other lens "
+            "another: NAME=SOURCE."
+        )
     return replace(manifest, study=replace(plan.study, lenses=names, dtype=model.dtype))
 
 
 def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
     with folder.traces.appending() as appender:
         appender.append(to_table(plan.imported, TRACES))
-    wanted, study = plan.to_think, plan.study
-    if not wanted:
-        return
-    size = min(THINKING_SHARD, math.ceil(len(wanted) / pool.size))
-    shards = (wanted[start : start + size] for start in range(0, len(wanted), size))
-    due = {(question.id, sample) for question, sample in wanted}
-    texts = UnfinishedTexts(folder.unfinished("traces"), len(wanted), study.max_new_tokens or 0)
-    updates = pool.map(partial(_think, study, due, texts.begun), shards)
-    done = len(plan.questions) * study.samples - len(wanted)
-    store("Thinking", folder.traces, TRACE_KEY, due, updates, done=done, texts=texts)
+    done = len(plan.questions) * plan.study.samples - len(plan.to_think)
+    store_thoughts(folder, pool, plan.study, plan.to_think, done)
 
 
-def _store_readings(folder: RunFolder, pool: Pool[Worker], manifest: Manifest) -> None:
-    names = [*(lens.name for lens in manifest.lenses), OUTPUT]
-    missing = partial(missing_readings, folder, names, manifest.study.reach)
+def _store_readings(folder: RunFolder, pool: Pool[Worker], plan: Plan, manifest: Manifest) -> None:
+    names, reach = [*(lens.name for lens in manifest.lenses), OUTPUT], manifest.study.reach
+    read = partial(pool.map, partial(_read, manifest.study, manifest.text_baselines))
+    if plan.adds_word_lists:
+        add_word_lists(folder, names, reach, read)
+    missing = partial(missing_readings, folder, names, reach)
     due = {trace.key for shard in missing() for trace in shard.traces}
-    updates = pool.map(partial(_read, manifest.study), missing())
-    store("Reading", folder.readings, TRACE_KEY, due, updates)
+    store("Reading", folder.readings, TRACE_KEY, due, map(Update, read(missing())))
 
 
-def _think(
-    study: Study,
-    due: Set[TraceKey],
-    begun: Begun,
-    worker: Worker,
-    shard: Sequence[tuple[Question, int]],
-) -> Iterator[Update]:
-    # A worker that died may have done some of it.
-    wanted = [(question, sample) for question, sample in shard if (question.id, sample) in due]
-    for written, traces in think(worker.model, study, wanted, begun):
-        ended = [key for key, text in written.items() if text.ended]
-        yield Update(to_table(traces, TRACES) if traces else None, written, ended)
-
-
-def _read(study: Study, worker: Worker, shard: ReadingShard) -> Iterator[Update]:
+def _read(
+    study: Study, baseline_names: Mapping[str, str], worker: Worker, shard: ReadingShard
+) -> Iterator[pa.Table]:
     lenses = [worker.lenses[name] for name in shard.lenses]
     positions = [read_positions(trace, study) for trace in shard.traces]
-    return map(Update, read_in_groups(worker.model, lenses, shard.traces, positions))
+    return read_in_groups(worker.model, lenses, shard.traces, positions, baseline_names)

@@ -86,13 +86,20 @@ def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Questi
 def split_halves(questions: Sequence[Question], seed: int) -> dict[str, str]:
     """Each question's half, by id: "select" or "report". New questions move no others.
 
-    Within a kind, a seeded coin sends each consecutive pair to opposite halves.
+    Within a kind, a seeded coin sends each consecutive pair to opposite halves. A repeated question
+    goes with its original.
     """
     halves = {}
     for question, rank in zip(questions, _ranks_within_kind(questions), strict=True):
         coin = seed_for("halves", seed, question.kind, rank // 2)
         halves[question.id] = _HALVES[(coin + rank) % 2]
-    return halves
+    return {id_: halves[original] for id_, original in originals(questions).items()}
+
+
+def originals(questions: Sequence[Question]) -> dict[str, str]:
+    """For each id, that of the first question with the same prompt. The rest are its samples."""
+    first: dict[tuple[object, ...], str] = {}
+    return {each.id: first.setdefault((each.history, each.text), each.id) for each in questions}
 
 
 def _ranks_within_kind(questions: Sequence[Question]) -> list[int]:

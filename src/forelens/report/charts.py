@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from forelens.records import ALL_KINDS, LOGIT, OUTPUT, REPORT
+from forelens.records import ALL_KINDS, LOGIT, REPORT
 from forelens.report.content import SLIDER_METRICS, Palette, headline_scores, palette_for
 from forelens.report.plots import Axis, Chart, bars, lines, noted
 from forelens.scoring.metrics import (
@@ -101,7 +101,7 @@ def _lifts(scores: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
 
 
 def _layers(reported: pd.DataFrame, palette: Palette, horizon: int) -> Iterator[Chart]:
-    rows = reported[reported["kind"] == ALL_KINDS]
+    rows = reported[reported["kind"] == ALL_KINDS].dropna(subset="layer")
     rows = rows.assign(ringed=rows["chosen"] & ~rows["lens"].isin(BASELINES))
     lifts, about = as_lift(FORESIGHT.rows(rows)), "Rings mark the chosen layers."
     yield lines("layers-foresight", lifts, palette, "Foresight by layer", about, LIFT, "layer")
@@ -116,7 +116,7 @@ def _lags(lags: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
         for first, last in zip(lags["first_lag"], lags["last_lag"], strict=True)
     ]
     rows = as_lift(lags.assign(lag=bands)[~lags["lens"].isin(NULL_BASELINES)])
-    about = "New words in the top 10, by how far ahead they lie."
+    about = "New words in the list, by how far ahead they lie."
     yield lines("lags", rows, palette, "Lag profile", about, LIFT, "lag")
     far = rows[rows["first_lag"] >= FORESIGHT_LAGS.start]
     title = f"Lag profile from lag {FORESIGHT_LAGS.start}"
@@ -162,7 +162,7 @@ def comparison_figures(scorecards: Mapping[str, Scorecard]) -> dict[str, list[Ch
 
 def _lifts_by_run(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:
     scores = pd.concat(headline_scores(card).assign(group=run) for run, card in scorecards.items())
-    scores = scores[~scores["lens"].isin(BASELINES) | (scores["lens"] == OUTPUT)]
+    scores = scores[~scores["lens"].isin(NULL_BASELINES)]
     palette = palette_for(scores["lens"])
     for measure in LIFT_VERDICTS:
         name, rows = f"comparison-{measure.metric}", as_lift(measure.rows(scores))
@@ -175,7 +175,8 @@ def _layers_by_run(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:
     parts = []
     for run, scorecard in scorecards.items():
         rows = FORESIGHT.rows(scorecard.scores)
-        rows = as_lift(rows[(rows["split"] == REPORT) & (rows["kind"] == ALL_KINDS)])
+        rows = rows[(rows["split"] == REPORT) & (rows["kind"] == ALL_KINDS)]
+        rows = as_lift(rows.dropna(subset="layer"))
         depth = ((rows["layer"] + 1) / (rows["layer"].max() + 1)).round(2)
         parts.append(rows.assign(series=run, depth=depth, ringed=rows["chosen"]))
     scores = pd.concat(parts)

@@ -3,7 +3,7 @@
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import PureWindowsPath
 
@@ -11,8 +11,9 @@ import pandas as pd
 
 from forelens.experiments.base import experiment
 from forelens.records import ALL_KINDS, LOGIT, REPORT, Verdict
+from forelens.scoring.conclusions import NOT_TESTED
 from forelens.scoring.metrics import RAW_AT_24, RECALL_METRICS, Measure
-from forelens.scoring.readouts import BASELINES
+from forelens.scoring.readouts import BASELINES, Depth
 from forelens.scoring.scorecard import SIZES, Findings, Scorecard, Totals
 from forelens.scoring.verdicts import TOPICS
 from forelens.settings import Study
@@ -33,7 +34,7 @@ _FOLDERS = re.compile(r"""(?<![^\s("'=])(?:~?/|[A-Za-z]:[\\/])(?:[^\s/\\]+[/\\])
 
 # After Okabe and Ito.
 _HUES = ("#2f83c5", "#e08e00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b5a818", "#8f6bd1")
-_USUAL = dict(zip(("jacobian", "logit", "tuned"), _HUES, strict=False))
+_USUAL = dict(zip(("jacobian", "logit", "future", "tuned"), _HUES, strict=False))
 _CONTROLS = {name: baseline.shade for name, baseline in BASELINES.items()} | {
     # `random` is drawn beside each of the other two, which never meet.
     "unrelated": "#68707b",
@@ -58,6 +59,16 @@ def headline_scores(scorecard: Scorecard) -> pd.DataFrame:
     """The scores that lead a report: all kinds together, on the reported half, at chosen layers."""
     scores = scorecard.scores
     return scores[scores["chosen"] & (scores["split"] == REPORT) & (scores["kind"] == ALL_KINDS)]
+
+
+def conclusions(scorecard: Scorecard) -> list[Verdict]:
+    """The study's four answers, and then whether the model uses the words."""
+    steering = scorecard.experiments.get("steering")
+    found = steering.verdicts if steering else []
+    if removal := next((each for each in found if each.topic == "remove"), None):
+        return [*scorecard.conclusions, replace(removal, topic="used")]
+    untested = Verdict("used", NOT_TESTED, "That was not tested: `forelens steer` tests it.")
+    return [*scorecard.conclusions, untested]
 
 
 def all_verdicts(scorecard: Scorecard) -> list[Verdict]:
@@ -93,6 +104,15 @@ def published_table(scorecard: Scorecard) -> pd.DataFrame:
         ("Multi-hop, horizon 24", "0.93", *_ours(kinds[kinds["kind"] == "multi-hop"])),
     ]
     return pd.DataFrame(rows, columns=["figure", "published, Qwen3-8B", *_LENSES])
+
+
+def published_line(scorecard: Scorecard) -> str:
+    """The first and third rows of `published_table`, in a sentence."""
+    rows = published_table(scorecard)[list(_LENSES)].agg(" and ".join, axis=1)
+    return (
+        f"Jacobian and logit lens: raw recall {rows[0]} (published: 0.87 and 0.86); with the next "
+        f"token excluded {rows[2]} (published: 0.41)."
+    )
 
 
 def _ours(rows: pd.DataFrame, column: str = "value") -> list[str]:
@@ -151,6 +171,11 @@ def accuracy(totals: Totals) -> str:
     return f"Right answers: {correct:,} of {graded:,} graded ({correct / graded:.0%})."
 
 
+def depth_notes(scorecard: Scorecard) -> list[str]:
+    depth = scorecard.depth
+    return [] if depth in (None, Depth()) else [f"Lifts are of the {depth and depth.phrase}."]
+
+
 def unverified_lenses(manifest: Manifest) -> list[str]:
     return [lens.name for lens in manifest.lenses if lens.verified == "unverified"]
 
@@ -173,7 +198,10 @@ def _scrubbed(note: str, study: Study) -> str:
 
 
 def _lens(lens: LensRecord, layers: Mapping[str, int]) -> str:
-    parts = [f"layer {layers['foresight']} for foresight and {layers['published']} for recall"]
+    parts = [
+        f"layer {layers['foresight']} for foresight, {layers['timing']} for timing and "
+        f"{layers['published']} for recall"
+    ]
     if lens.source and lens.source != lens.kind:
         parts.append(f"from {without_folders(lens.source)}")
     if isinstance(prompts := lens.provenance.get("n_prompts"), int):

@@ -19,13 +19,13 @@ import pyarrow.compute as pc
 from forelens.console import printable
 from forelens.records import OUTPUT, REPORT, Question, Trace, Vocabulary
 from forelens.scoring.positions import read_positions
-from forelens.scoring.readouts import Readout
+from forelens.scoring.readouts import Depth, Readout, tops_of
 from forelens.scoring.scorecard import Scorecard
-from forelens.scoring.words import Words
+from forelens.scoring.words import Words, words_of
 from forelens.settings import FORESIGHT_LAGS, TOP_K
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import Manifest
-from forelens.store.tables import READINGS_WITHOUT_LOGITS, to_records
+from forelens.store.tables import to_records
 
 MOST_TRACES = 200
 MOST_BYTES = 6_000_000
@@ -52,6 +52,8 @@ class ThoughtView:
     """Lens by lens, shallowest layer first, and `output` last."""
     top: np.ndarray
     """[position, readout, rank]: token ids."""
+    top_words: np.ndarray
+    """The same for the first content words, and -1 past the end of a short list."""
     chosen_layers: Mapping[str, int]
     """Empty for a thought that is not part of a study."""
 
@@ -82,11 +84,10 @@ class ThoughtView:
 
     @cached_property
     def hits(self) -> np.ndarray:
-        """[position, readout, rank]: whether that token is one of the position's targets."""
-        hits = np.zeros(self.top.shape, bool)
+        """[position, readout, rank]: whether that word is one of the position's targets."""
+        hits = np.zeros(self.top_words.shape, bool)
         for at, written in enumerate(self.targets):
-            read = self.words.of_token[self.top[at]]
-            hits[at] = (read[..., None] == self.word_at[written]).any(-1)
+            hits[at] = (self.top_words[at, :, :, None] == self.word_at[written]).any(-1)
         return hits
 
     @cached_property
@@ -111,10 +112,10 @@ class ThoughtView:
         after = self.trace.ids[self.trace.thought_end :]
         return printable(self.vocabulary.text(after, keep_special=False).strip())
 
-    def written_at(self, at: int, token: int) -> int:
+    def written_at(self, at: int, word: int) -> int:
         """The index at which a hit of the position numbered `at` is written."""
         written = self.targets[at]
-        return int(written[self.word_at[written] == self.words.of_token[token]][0])
+        return int(written[self.word_at[written] == word][0])
 
     def occurrences(self, word: str) -> list[int]:
         """The numbers of the positions whose own token is `word`."""
@@ -132,18 +133,20 @@ class ThoughtView:
 
 
 def arrange(
-    readings: pa.Table, lenses: Sequence[str]
-) -> tuple[np.ndarray, list[Readout], np.ndarray]:
-    """One trace's readings as a `ThoughtView`'s positions, readouts and top ids."""
+    readings: pa.Table, lenses: Sequence[str], words: Words
+) -> tuple[np.ndarray, list[Readout], np.ndarray, np.ndarray]:
+    """One trace's readings as a `ThoughtView`'s positions, readouts, top tokens and top words."""
     names = [*(lens for lens in lenses if lens != OUTPUT), OUTPUT]
     readings = readings.filter(pc.is_in(readings["lens"], pa.array(names)))
     lens = pc.index_in(readings["lens"], pa.array(names)).to_numpy().astype(np.int64)
     positions, at = np.unique(readings["position"].to_numpy(), return_inverse=True)
     keys, readout = np.unique(lens << 16 | readings["layer"].to_numpy(), return_inverse=True)
-    ids = pc.list_flatten(pc.list_slice(readings["top_ids"], 0, TOP_K)).to_numpy()
-    top = np.zeros((len(positions), len(keys), TOP_K), np.int32)
-    top[at, readout] = ids.reshape(-1, TOP_K)
-    return positions, [Readout(names[key >> 16], key & 0xFFFF) for key in keys.tolist()], top
+    shape = len(positions), len(keys), TOP_K
+    top, top_words = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
+    tokens, lists = tops_of(readings, words)
+    top[at, readout], top_words[at, readout, : lists.shape[1]] = tokens, lists[:, :TOP_K]
+    readouts = [Readout(names[key >> 16], key & 0xFFFF) for key in keys.tolist()]
+    return positions, readouts, top, top_words
 
 
 def pack_thoughts(
@@ -168,21 +171,28 @@ def _thoughts(folder: RunFolder, manifest: Manifest, scorecard: Scorecard) -> It
         return
     wanted = pa.array({trace.question_id for trace in traces}, pa.string())
     shards = [
-        shard.filter(pc.is_in(shard["question_id"], wanted))
-        for shard in folder.readings.tables(READINGS_WITHOUT_LOGITS)
+        _shown(shard.filter(pc.is_in(shard["question_id"], wanted)))
+        for shard in folder.readings.tables((scorecard.depth or Depth()).columns)
     ]
     readings = pa.concat_tables(shards).combine_chunks()
     rows = readings.select(["question_id", "sample"]).to_pandas().groupby(["question_id", "sample"])
     vocabulary = folder.read_vocabulary()
-    words = Words(vocabulary)
+    words = words_of(vocabulary)
     lenses = [lens.name for lens in manifest.lenses]
     chosen = {lens: layers["foresight"] for lens, layers in scorecard.chosen_layers.items()}
     for trace in traces:
         if trace.key in rows.indices:
-            arranged = arrange(readings.take(rows.indices[trace.key]), lenses)
+            arranged = arrange(readings.take(rows.indices[trace.key]), lenses, words)
             yield ThoughtView(
                 questions[trace.question_id], trace, vocabulary, words, *arranged, chosen
             )
+
+
+def _shown(readings: pa.Table) -> pa.Table:
+    if "top_words" not in readings.schema.names:
+        return readings
+    first = pc.list_slice(readings["top_words"], 0, TOP_K)
+    return readings.drop_columns("top_words").append_column("top_words", first)
 
 
 def _in_turn(questions: list[Question], split: dict[str, str]) -> dict[str, int]:
@@ -219,7 +229,9 @@ def pack(thought: ThoughtView, ranks: pd.DataFrame | None = None) -> str:
     trace, vocabulary = thought.trace, thought.vocabulary
     kept = kept_readouts(thought)
     span = slice(trace.thought_start, trace.thought_end)
-    tokens, top = np.unique(thought.top[:, kept], return_inverse=True)
+    # A reading is shown as its top token, and then its words.
+    shown = np.concatenate([thought.top[:, kept, :1], thought.top_words[:, kept]], axis=2)
+    tokens, top = np.unique(np.append(shown, -1), return_inverse=True)
     content = {
         "question": printable(thought.question.text),
         "about": _about(thought, layers_left_out=len(thought.readouts) - len(kept)),
@@ -232,10 +244,10 @@ def pack(thought: ThoughtView, ranks: pd.DataFrame | None = None) -> str:
         "targets": [(written - trace.thought_start).tolist() for written in thought.targets],
         "readouts": [thought.readouts[index]._asdict() for index in kept],
         "focus": [kept.index(index) for index in thought.focus.values()],
-        # [position, readout, rank], flat: indices into the two lists that follow.
-        "top": top.ravel().tolist(),
-        "labels": [printable(vocabulary.label(token)) for token in tokens.tolist()],
-        "labelWords": thought.words.of_token[tokens].tolist(),
+        # [position, readout, rank], flat: indices into the two lists that follow, or -1.
+        "top": (top[:-1] - 1).tolist(),
+        "labels": [printable(vocabulary.label(token)) for token in tokens[1:].tolist()],
+        "labelWords": thought.words.of_token[tokens[1:]].tolist(),
         "rankMaps": [] if ranks is None else _rank_maps(thought, ranks, kept),
     }
     packed = gzip.compress(json.dumps(content, separators=(",", ":")).encode(), 4, mtime=0)
@@ -301,7 +313,7 @@ class Example:
     rank: int
     lag: int
     missed_by: tuple[str, ...]
-    """The other readouts, `output` among them, that lack the word in their top tokens."""
+    """The other readouts, `output` among them, that lack the word among their first words."""
     excerpt: tuple[str, str, str, str]
     """The text before the position, its token, the text after it, and the foreseen word."""
 
@@ -323,8 +335,8 @@ def _cases(number: int, thought: ThoughtView) -> Iterator[Example]:
         readout = thought.focus[lens]
         for at, rank in np.argwhere(thought.hits[:, readout]).tolist():
             position = int(thought.positions[at])
-            written = thought.written_at(at, thought.top[at, readout, rank])
-            read = thought.words.of_token[thought.top[at]]
+            written = thought.written_at(at, thought.top_words[at, readout, rank])
+            read = thought.top_words[at]
             missed_by = tuple(
                 other
                 for other, focus in thought.focus.items()

@@ -19,6 +19,7 @@ from forelens.report.content import (
     Palette,
     all_verdicts,
     by_topic,
+    conclusions,
     experiment_facts,
     headline_scores,
     palette_for,
@@ -29,6 +30,7 @@ from forelens.report.content import (
 )
 from forelens.report.explorer import pack_thoughts, select_examples
 from forelens.report.plots import export_figures
+from forelens.scoring.conclusions import QUESTIONS
 from forelens.scoring.metrics import LIFT_VERDICTS, METRICS, headline_measures
 from forelens.scoring.readouts import BASELINES
 from forelens.scoring.scorecard import Scorecard
@@ -55,6 +57,8 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
         study=study,
         totals=scorecard.totals,
         topics=by_topic(all_verdicts(scorecard), scorecard.experiments),
+        conclusions=conclusions(scorecard),
+        depth=scorecard.depth,
         gauges=gauges(scorecard.verdicts, study.margin),
         lens_kinds={lens.kind for lens in manifest.lenses},
         unverified=unverified_lenses(manifest),
@@ -162,6 +166,7 @@ def _environment() -> Environment:
         "counted": counted,
         "METRICS": METRICS,
         "BASELINES": BASELINES,
+        "QUESTIONS": QUESTIONS,
         "LAGS": FORESIGHT_LAGS,
         "TOP_K": TOP_K,
     }

@@ -17,22 +17,38 @@ from forelens.experiments.base import experiment
 from forelens.experiments.effects import NONE
 from forelens.questions.question_set import QuestionSet
 from forelens.records import Verdict
+from forelens.report.comparison import Comparison, lift_table, verdict_table
 from forelens.report.content import (
     accuracy,
     by_topic,
+    depth_notes,
     headline_scores,
     left_out,
-    published_table,
+    published_line,
     unverified_notes,
 )
 from forelens.report.explorer import ThoughtView
-from forelens.report.results import Comparison, Peek, Results, lift_table
-from forelens.scoring.metrics import headline_measures
+from forelens.report.peek import Peek
+from forelens.report.results import Results
+from forelens.scoring.conclusions import QUESTIONS
+from forelens.scoring.metrics import LIFT_VERDICTS, headline_measures
+from forelens.scoring.scorecard import Scorecard
 from forelens.settings import TOP_K
-from forelens.wording import MISSING, REASONING, counted, figure, listed, with_interval
+from forelens.wording import (
+    MISSING,
+    REASONING,
+    capitalised,
+    claim_and_evidence,
+    counted,
+    figure,
+    listed,
+    with_interval,
+)
 
 QUESTIONS_SHOWN = 5
 CHARACTERS_SHOWN = 300
+
+_COLOURS = {"yes": "green", "no": "red"}
 
 WORDS_PER_CELL = 3
 MAP_ROWS = 12
@@ -42,6 +58,7 @@ _MARGIN = len("layer 100–109 ")
 
 
 def print_results(results: Results) -> None:
+    """One table and the answers. The rest is in the report."""
     scorecard, manifest = results.scorecard, results.manifest
     totals = scorecard.totals
     print_heading(f"{manifest.model.name}, {REASONING[manifest.model.reasoning]}")
@@ -50,14 +67,32 @@ def print_results(results: Results) -> None:
         f"reported. {accuracy(totals)}"
     )
     print_table(_score_table(results))
-    print_line("\nA floor is what other questions’ readings score, and lift is the gain over it.")
     if results.study.preset == "replication":
-        print_table(published_table(scorecard))
-    _verdicts(results.verdicts, results)
-    print_caveats(
-        left_out(scorecard.counts), [*unverified_notes(manifest), *manifest.notes, *scorecard.notes]
+        print_line(published_line(scorecard))
+    print_block(Padding(_answers(results.conclusions), (1, 0, 1, 0)))
+    flagged = [*unverified_notes(manifest), *depth_notes(scorecard)]
+    print_line(" ".join([*flagged, _losses(scorecard)]))
+    print_path("Report", results.report_path, gap="")
+
+
+def _answers(conclusions: Sequence[Verdict]) -> Table:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column()
+    grid.add_column(overflow="fold")
+    for number, each in enumerate(conclusions, 1):
+        claim, evidence = claim_and_evidence(printable(each.sentence))
+        word = (capitalised(each.answer) + ".", f"bold {_COLOURS.get(each.answer, 'yellow')}")
+        line = Text.assemble((QUESTIONS[each.topic], "bold"), " ", word)
+        grid.add_row(f"{number}.", line + Text(f"\n{capitalised(evidence or claim)}"))
+    return grid
+
+
+def _losses(scorecard: Scorecard) -> str:
+    totals = scorecard.totals
+    return (
+        f"Of {counted(totals.traces, 'thought')}, {totals.cut_off:,} were cut off and "
+        f"{totals.unread:,} too short to read. The report counts all that was left out."
     )
-    print_path("Report", results.report_path)
 
 
 def print_findings(results: Results, command: str) -> None:
@@ -74,24 +109,27 @@ def print_findings(results: Results, command: str) -> None:
 
 def print_comparison(comparison: Comparison) -> None:
     print_table(lift_table(comparison.runs))
+    if len(comparison.differences):
+        print_table(comparison.differences.reset_index())
     print_heading("Do they differ?")
-    print_items(comparison.sentences)
+    print_table(verdict_table(comparison))
+    print_caveats([], comparison.notes)
     print_path("Report", comparison.report_path)
 
 
 def _score_table(results: Results) -> pd.DataFrame:
     scores = headline_scores(results.scorecard).set_index("lens")
-    foresight, *recalls = headline_measures(results.study.horizons)
     columns = {
-        f"{measure.metric}@{measure.horizon}\n(floor)": {
-            row.Index: f"{figure(row.value)} ({figure(row.floor)})"
+        f"{measure.metric} lift [95%]": {
+            row.Index: with_interval(row.lift, row.low, row.high)
             for row in measure.rows(scores).itertuples()
         }
-        for measure in recalls
+        for measure in LIFT_VERDICTS
     }
-    columns["foresight lift\n[95% interval]"] = {
-        row.Index: with_interval(row.lift, row.low, row.high)
-        for row in foresight.rows(scores).itertuples()
+    _, raw, _ = headline_measures(results.study.horizons)
+    columns[f"raw@{raw.horizon} (floor)"] = {
+        row.Index: f"{figure(row.value)} ({figure(row.floor)})"
+        for row in raw.rows(scores).itertuples()
     }
     return pd.DataFrame(columns).reset_index(names="readout")
 
@@ -112,8 +150,6 @@ def _verdicts(verdicts: Sequence[Verdict], results: Results) -> None:
     for topic in by_topic(verdicts, results.scorecard.experiments):
         print_heading(topic.question)
         print_items(verdict.sentence for verdict in topic.main)
-        if topic.secondary:
-            print_line(f"  The report has {len(topic.secondary)} more, on the recall metrics.")
 
 
 def print_questions(question_set: QuestionSet) -> None:
@@ -152,8 +188,8 @@ def print_peek(peek: Peek) -> None:
     if len(thought.positions):
         print_heading("What each lens reads, at the layer that foresees most in this thought")
         print_line(
-            f"Its top {WORDS_PER_CELL} after each token. word+N is a new word in its top {TOP_K}, "
-            "written N tokens later."
+            f"Its top {WORDS_PER_CELL} after each token. word+N is a new word among its first "
+            f"{TOP_K} content words, written N tokens later."
         )
         print_block(_reading_table(thought))
     for title, picture in _rank_maps(thought, peek.ranks, Console().width):
@@ -200,15 +236,17 @@ def _rank_maps(thought: ThoughtView, ranks: pd.DataFrame, width: int) -> Iterato
 
 
 def _cell(thought: ThoughtView, at: int, readout: int) -> Text:
-    words = []
-    for rank, token in enumerate(thought.top[at, readout].tolist()):
-        label = _visible(printable(thought.vocabulary.label(token)))
-        if thought.hits[at, readout, rank]:
-            lag = thought.written_at(at, token) - thought.positions[at]
-            words.append(Text(f"{label}+{lag}", style="bold reverse"))
-        elif rank < WORDS_PER_CELL:
-            words.append(Text(label))
-    return Text(" ").join(words)
+    tokens = thought.top[at, readout, :WORDS_PER_CELL].tolist()
+    labels = {thought.words.of_token[t]: Text(_label(thought, t)) for t in tokens}
+    for word in thought.top_words[at, readout, thought.hits[at, readout]].tolist():
+        written = thought.written_at(at, word)
+        label = _label(thought, thought.trace.ids[written])
+        labels[word] = Text(f"{label}+{written - thought.positions[at]}", style="bold reverse")
+    return Text(" ").join(labels.values())
+
+
+def _label(thought: ThoughtView, token: int) -> str:
+    return _visible(printable(thought.vocabulary.label(token)))
 
 
 def _visible(label: str) -> str:
@@ -257,9 +295,9 @@ def print_caveats(losses: Sequence[str], notes: Sequence[str]) -> None:
             print_items(lines)
 
 
-def print_path(label: str, path: Path) -> None:
+def print_path(label: str, path: Path, gap: str = "\n") -> None:
     # Unbroken, so that the path can be clicked or copied.
-    Console().print(Text(f"\n{label}: {printable(str(path))}"), soft_wrap=True)
+    Console().print(Text(f"{gap}{label}: {printable(str(path))}"), soft_wrap=True)
 
 
 def print_block(content: RenderableType) -> None:

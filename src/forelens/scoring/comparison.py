@@ -1,7 +1,8 @@
 """Differences in lift between runs, at each run's own chosen layers.
 
 Two runs are paired over the questions that both report, by id and text. Runs that share too few
-are compared as independent samples, with their intervals' half-widths added in quadrature.
+are compared as independent samples, with their intervals' half-widths added in quadrature. A
+comparison gives many verdicts, so each rests on an interval that is widened for their number.
 """
 
 import math
@@ -12,12 +13,14 @@ from typing import Any
 
 import pandas as pd
 
-from forelens.records import OUTPUT
+from forelens.records import OUTPUT, TEXT
 from forelens.scoring.intervals import LEAST_QUESTIONS, Effect, Interval, mean_interval
-from forelens.scoring.metrics import FORESIGHT, Measure
+from forelens.scoring.metrics import RECALL_METRICS, TIMING, Measure, headline_measures
 from forelens.scoring.scorecard import Scorecard
 from forelens.scoring.verdicts import caveat, difference_claim
-from forelens.wording import counted, effect_phrase, lens_phrase
+from forelens.wording import capitalised, counted, lens_phrase, with_interval
+
+SAME_READINGS = "same readings"
 
 _COLUMNS = [
     *("run", "lens", "against_run", "against", "metric", "horizon", "lift", "against_lift"),
@@ -31,9 +34,11 @@ class RunComparison:
 
     table: pd.DataFrame
     """run, lens, against_run, against, metric, horizon, lift, against_lift, difference, low, high,
-    questions, targets, paired. Each run is set against every earlier one."""
+    questions, targets, paired. Each run is set against every earlier one. The rows that have a
+    verdict also have its answer, and the corrected_low and corrected_high that it rests on."""
     sentences: list[str]
-    """One for each `foresight` row."""
+    """One for each verdict."""
+    notes: list[str]
 
 
 def compare_runs(scorecards: Mapping[str, Scorecard]) -> RunComparison:
@@ -48,14 +53,20 @@ def compare_runs(scorecards: Mapping[str, Scorecard]) -> RunComparison:
         if (against, measure) in lifts[earlier]
     ]
     table = pd.DataFrame(rows, columns=_COLUMNS)
-    headline = table[table["metric"] == FORESIGHT.metric].itertuples()
-    sentences = [_sentence(row, scorecards[row.run]) for row in headline]
-    sentences += [
+    judged = table[[_is_judged(row, table) for row in table.itertuples()]] if rows else table
+    verdicts = pd.DataFrame(
+        [_verdict(row, scorecards, len(judged)) for row in judged.itertuples()],
+        judged.index,
+        ["answer", "corrected_low", "corrected_high", "sentence"],
+    )
+    sentences = verdicts.pop("sentence").tolist()
+    notes = [f"Each interval is widened so that all {len(judged)} hold at once."] if rows else []
+    notes += [
         f"{name} has no reported position, and can't be compared."
         for name in scorecards
         if not lifts[name]
     ]
-    return RunComparison(table, sentences)
+    return RunComparison(table.join(verdicts), sentences, notes)
 
 
 def _lifts(scorecard: Scorecard) -> dict[tuple[str, Measure], pd.DataFrame]:
@@ -75,6 +86,8 @@ def _lens_pairs(ours: Scorecard, theirs: Scorecard) -> Iterator[tuple[str, str]]
     a, b = ours.chosen_layers, theirs.chosen_layers
     yield from ((lens, lens) for lens in a if lens in b)
     yield from product((lens for lens in a if lens not in b), (lens for lens in b if lens not in a))
+    if TEXT in ours.reading_digests.keys() & theirs.reading_digests.keys() - a.keys():
+        yield TEXT, TEXT
     yield OUTPUT, OUTPUT
 
 
@@ -103,19 +116,35 @@ def _difference(ours: pd.DataFrame, theirs: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _sentence(row: Any, scorecard: Scorecard) -> str:
-    margin = scorecard.margins[FORESIGHT.family]
+def _is_judged(row: Any, table: pd.DataFrame) -> bool:
+    """Foresight, timing and two measures of recall, at horizons that both runs have."""
+    pair = table[(table["run"] == row.run) & (table["against_run"] == row.against_run)]
+    horizons = pair.loc[pair["metric"].isin(RECALL_METRICS), "horizon"].tolist() or [0]
+    return (row.metric, row.horizon) in (TIMING, *headline_measures(horizons))
+
+
+def _verdict(
+    row: Any, scorecards: Mapping[str, Scorecard], verdicts: int
+) -> tuple[str, float, float, str]:
+    ours, theirs = scorecards[row.run], scorecards[row.against_run]
+    measure = Measure(row.metric, row.horizon)
+    margin = ours.margins[measure.family]
     effect = Effect(row.difference, row.low, row.high, row.questions, row.targets, margin)
-    answer = effect.judge_difference()
+    effect = effect.among(verdicts)
     lens = f"{lens_phrase(row.lens)} in {row.run}"
     against = f"{lens_phrase(row.against)} in {row.against_run}"
+    if ours.reading_digests[row.lens] == theirs.reading_digests[row.against]:
+        answer = SAME_READINGS
+        claim = f"{capitalised(lens)} and {against} read the same traces alike"
+        rest = f" Only the scoring of {measure.phrase} can differ."
+    else:
+        answer = effect.judge_difference()
+        claim, rest = difference_claim(answer, lens, against, measure), caveat(effect, answer)
     basis = (
         f"paired over {counted(row.questions, 'shared question')}"
         if row.paired
         else "unpaired, as the runs share too few reported questions"
     )
-    return (
-        f"{difference_claim(answer, lens, against, FORESIGHT)}: the difference in lift is "
-        f"{effect_phrase(row.difference, row.low, row.high)}, {basis}."
-        f"{caveat(effect, answer, scorecard.totals.questions)}"
-    )
+    figures = with_interval(effect.mean, effect.low, effect.high)
+    sentence = f"{claim}: the difference in lift is {figures}, {basis}.{rest}"
+    return answer, effect.low, effect.high, sentence

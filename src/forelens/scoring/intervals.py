@@ -6,9 +6,9 @@ Questions are the unit because positions in one thought are far from independent
 whose value is NaN has no figure and is left out of n. One question gives a mean but no interval.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -77,6 +77,13 @@ class Effect:
     def beats_zero(self) -> bool:
         return self.low > 0
 
+    def among(self, verdicts: int) -> Self:
+        """With an interval that holds for this many at once, by Bonferroni's correction."""
+        freedom, tail = max(self.questions - 1, 1), (1 - CONFIDENCE) / 2
+        factor = stdtrit(freedom, 1 - tail / verdicts) / stdtrit(freedom, 1 - tail)
+        half_width = (self.high - self.mean) * factor
+        return replace(self, low=self.mean - half_width, high=self.mean + half_width)
+
     def judge_lift(self) -> str:
         if self.questions < LEAST_QUESTIONS:
             return TOO_FEW
@@ -86,26 +93,17 @@ class Effect:
             return "no"
         return INCONCLUSIVE
 
-    def judge_difference(self, *, either_beats_floor: bool = True) -> str:
+    def judge_difference(self, lifts: Collection[str] = ("yes",)) -> str:
+        """`lifts` has the answers of `judge_lift` for the two sides."""
         if self.questions < LEAST_QUESTIONS:
             return TOO_FEW
-        if not either_beats_floor:
-            return "neither beats its floor"
+        if "yes" not in lifts:
+            return "neither beats its floor" if set(lifts) == {"no"} else INCONCLUSIVE
         if self.beats_zero:
             return "better"
         if self.high < 0:
             return "worse"
         return "equivalent" if self.inside_margin and self.enough_targets else INCONCLUSIVE
-
-    def growth_to_settle(self) -> float:
-        """How many times the questions would give an answer, if the mean stayed as it is."""
-        half_width, size = (self.high - self.low) / 2, abs(self.mean)
-        for_targets = LEAST_HITS / (self.margin * self.targets)
-        to_leave_zero = (half_width / size) ** 2 if size else math.inf
-        to_fit_margin = (half_width / (self.margin - size)) ** 2 if size < self.margin else math.inf
-        if self.mean > 0:
-            return min(to_leave_zero, max(to_fit_margin, for_targets))
-        return max(min(to_leave_zero, to_fit_margin), for_targets)
 
 
 def ratio(numerator: Any, denominator: Any, empty: float = np.nan) -> np.ndarray:

@@ -13,17 +13,18 @@ from scipy import sparse
 
 from forelens.scoring.intervals import Interval, mean_intervals, question_mean, ratio
 from forelens.scoring.positions import (
-    BLOCK_POSITIONS,
     DonorGroups,
     ReadPositions,
     Span,
     earlier_in_trace,
-    find,
     other_questions,
     paired_keys,
 )
 from forelens.scoring.readouts import Readouts
 from forelens.settings import FORESIGHT_LAGS, Study
+
+# The word lists of this many positions stay in the cache.
+LOOKED_UP_AT_ONCE = 64
 
 
 class Measure(NamedTuple):
@@ -54,7 +55,7 @@ RAW_AT_24 = Measure("raw", 24)
 
 def margins(study: Study) -> dict[str, float]:
     """For each family of metrics, the size below which an effect is called small."""
-    return {"published": study.published_margin, "foresight": study.margin}
+    return {"published": study.published_margin, "foresight": study.margin, "timing": study.margin}
 
 
 def headline_measures(horizons: Sequence[int]) -> list[Measure]:
@@ -216,15 +217,15 @@ def outcomes_at_lags(
     block: Span,
     lags: range,
 ) -> Outcomes:
-    """The share of the targets at these lags that are among a readout's top tokens.
+    """The share of the targets at these lags that are in a readout's word list.
 
     For position p and donor d, let T[p, d] be p's targets without the words that d has seen. Then
 
         value[p] = mean over d of |T[p, d] ∩ top(p)| / |T[p, d]|
         floor[p] = mean over d of |T[p, d] ∩ top(d)| / |T[p, d]|
 
-    over the donors that leave a target. A **trial** is one word of one T[p, d]. Hits are rare, so
-    they are a sparse [trial, readout] matrix, and each mean is a product with it.
+    over the donors that leave a target. A **trial** is one word of one T[p, d]. Hits are a
+    [trial, readout] matrix, and each mean is a sparse matrix's product with it.
     """
     targets = positions.targets(block.indices, lags)
     givers = donors[block.indices[targets.row]]  # [target, donor]
@@ -235,7 +236,6 @@ def outcomes_at_lags(
     target, slot = usable.nonzero()  # [trial]
     row = targets.row[target]
     hits = holds_words(
-        positions,
         readouts,
         np.concatenate([block.indices[targets.row], givers[usable]]),
         np.concatenate([targets.word, targets.word[target]]),
@@ -251,7 +251,7 @@ def outcomes_at_lags(
     # Both sums take the same route, so that equal hits give a lift of exactly 0.
     trial, share = np.arange(len(row)), 1 / left[row, slot]
     over_donors = weighted_sums(row, trial, share / usable_donors[row], (rows, len(trial)))
-    value, floor = (over_donors @ own_hits).toarray(), (over_donors @ donor_hits).toarray()
+    value, floor = over_donors @ own_hits, over_donors @ donor_hits
     over_positions = weighted_sums(question, np.arange(rows), np.ones(rows), (questions, rows))
 
     scale = ratio(deviation_scale(usable_donors), counted[question], empty=0)  # [position]
@@ -261,7 +261,7 @@ def outcomes_at_lags(
     )
     given = left.nonzero()[0]
     floors = weighted_sums(pair[left > 0], given, scale[given], (questions * slots, rows))
-    deviations = (scores @ donor_hits).toarray() - floors @ floor
+    deviations = scores @ donor_hits - floors @ floor
 
     return Outcomes(
         value=ratio(over_positions @ value, counted[:, None]),
@@ -272,31 +272,22 @@ def outcomes_at_lags(
     )
 
 
-def holds_words(
-    positions: ReadPositions, readouts: Readouts, at: np.ndarray, words: np.ndarray
-) -> sparse.csr_array:
-    """[i, readout]: whether `words[i]` is among the top tokens at position `at[i]`."""
+def holds_words(readouts: Readouts, at: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """[i, readout]: whether `words[i]` is in the word list at position `at[i]`."""
     asked, which = np.unique(paired_keys(at, words), return_inverse=True)
-    word_of = positions.words.of_token
-    is_asked = np.zeros(len(word_of), bool)
-    is_asked[words] = True
-    may_hit = is_asked[word_of]
-
-    rows, columns = [np.empty(0, int)], [np.empty(0, int)]
-    involved = np.unique(at)
-    for start in range(0, len(involved), BLOCK_POSITIONS):
-        chunk = involved[start : start + BLOCK_POSITIONS]
-        top = readouts.top_tokens[chunk]
-        candidates = np.flatnonzero(may_hit.take(top))
-        row, readout = np.divmod(candidates // top.shape[2], top.shape[1])
-        found = find(asked, paired_keys(chunk[row], word_of[top.take(candidates)]))
-        rows.append(found[found >= 0])
-        columns.append(readout[found >= 0])
-    cells = np.concatenate(rows), np.concatenate(columns)
-    # As booleans, two spellings of a word in one top 10 add up to one hit.
-    held = sparse.csr_array(
-        (np.ones(len(cells[0]), bool), cells), shape=(len(asked), len(readouts.names))
-    )
+    involved, firsts, row = np.unique(asked >> 32, return_index=True, return_inverse=True)
+    held = np.zeros((len(asked), len(readouts.names)), bool)
+    for start in range(0, len(involved), LOOKED_UP_AT_ONCE):
+        top = readouts.top_words(involved[start : start + LOOKED_UP_AT_ONCE])
+        stop = start + len(top)
+        pairs = np.arange(firsts[start], firsts[stop] if stop < len(firsts) else len(asked))
+        distinct, word = np.unique(asked[pairs].astype(np.int32), return_inverse=True)
+        # Column 0 stands for every word that is not asked about here.
+        column = np.zeros(readouts.lists.padding + 1, np.int32)
+        column[distinct] = np.arange(1, len(distinct) + 1)
+        listed = np.zeros((*top.shape[:2], len(distinct) + 1), bool)
+        np.put_along_axis(listed, column.take(top), True, 2)
+        held[pairs] = listed[row[pairs] - start, :, word + 1]
     return held[which]
 
 
@@ -322,7 +313,7 @@ class Metric(NamedTuple):
     """A row of `METRICS`."""
 
     title: str
-    family: Literal["published", "foresight"]
+    family: Literal["published", "foresight", "timing"]
     """The metrics of a family share a chosen layer and a margin."""
     outcomes: Callable[..., dict[Measure, Outcomes]]
     """Scores a block of questions, on all the metrics that share this, the family and `donors`."""
@@ -364,7 +355,7 @@ METRICS = {
     ),
     "timing": Metric(
         "Timing",
-        "foresight",
+        "timing",
         target_word_outcomes,
         donors=earlier_in_trace,
         verdict=LiftVerdict(
@@ -376,6 +367,7 @@ METRICS = {
         ),
     ),
 }
+FAMILIES: tuple[str, ...] = tuple(dict.fromkeys(metric.family for metric in METRICS.values()))
 RECALL_METRICS = tuple(name for name, metric in METRICS.items() if metric.verdict is None)
 """Those that are scored at every horizon."""
 LIFT_VERDICTS = {

@@ -35,6 +35,7 @@ def eligible_positions(trace: Trace, reach: int) -> range:
 def read_positions(trace: Trace, study: Study) -> list[int]:
     """One seeded draw from each of `study.positions` equal stretches of the eligible positions."""
     eligible = eligible_positions(trace, study.reach)
+    assert study.positions is not None, "see Study.with_positions"
     if study.positions == "all" or len(eligible) <= study.positions:
         return list(eligible)
     edges = [len(eligible) * stretch // study.positions for stretch in range(study.positions + 1)]
@@ -67,12 +68,17 @@ class ReadPositions:
         traces: Sequence[Trace],
         positions: Mapping[TraceKey, Sequence[int]],
         words: Words,
+        originals: Mapping[str, str],
     ) -> None:
-        """Each of `questions` has a trace in `traces`, and each trace has some `positions`."""
-        number = {question.id: index for index, question in enumerate(questions)}
+        """Each of `questions` has a trace in `traces`, and each trace has some `positions`.
+
+        A trace belongs to the question that `originals` gives for its own.
+        """
+        places = {question.id: index for index, question in enumerate(questions)}
+        number = {trace.question_id: places[originals[trace.question_id]] for trace in traces}
         self.words = words
         self.questions = questions
-        self.traces = sorted(traces, key=lambda trace: (number[trace.question_id], trace.sample))
+        self.traces = sorted(traces, key=lambda trace: (number[trace.question_id], trace.key))
         texts = [np.array(trace.ids, np.int32) for trace in self.traces]
         starts = np.cumsum([0, *map(len, texts)])
         self.tokens = np.concatenate([np.empty(0, np.int32), *texts])
@@ -115,7 +121,7 @@ class ReadPositions:
         return Targets(row, self.words.of_token[self.tokens[ahead[row, lag]]])
 
     def has_seen(self, indices: np.ndarray, words: np.ndarray, before_lag: int) -> np.ndarray:
-        """Whether each word occurs in its position's x[0..t + before_lag - 1]."""
+        """Whether its position's x[0..t + before_lag - 1] has seen each word."""
         found = find(self._trace_words, paired_keys(self.trace[indices], words))
         return (found >= 0) & (self._seen_at[found] < self.position[indices] + before_lag)
 

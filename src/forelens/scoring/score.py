@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,9 @@ import pandas as pd
 from forelens.errors import SettingsError
 from forelens.questions.grading import is_correct
 from forelens.records import ALL_KINDS, OUTPUT, REPORT, SELECT
+from forelens.scoring.conclusions import study_conclusions
 from forelens.scoring.metrics import (
+    FAMILIES,
     FORESIGHT,
     RAW_AT_24,
     RECALL_METRICS,
@@ -30,11 +33,10 @@ from forelens.scoring.summary import (
     lag_table,
     question_table,
     score_table,
-    shared_layers,
 )
-from forelens.scoring.verdicts import study_verdicts
+from forelens.scoring.verdicts import Evidence
 from forelens.seeds import digest
-from forelens.settings import FORESIGHT_LAGS, ScoringSettings, Study
+from forelens.settings import FORESIGHT_LAGS, TOP_WORDS, ScoringSettings, Study
 from forelens.wording import counted, listed, shortened
 
 LAG_WINDOWS = (range(1, 2), range(2, 4), range(4, 9), range(9, 17), range(17, 25), range(25, 49))
@@ -48,11 +50,13 @@ def score_run(run: ScoredRun, study: Study | None = None) -> Scorecard:
 
     chosen = {
         family: run.readouts.only(chosen_readouts(run.readouts.names, layers, family))
-        for family in ("published", "foresight")
+        for family in FAMILIES
     }
     reported = run.at_chosen_layers(chosen, study.horizons)
-    comparisons = comparison_table(reported, chosen)
-    agreement = agreement_table(run.positions, run.halves[REPORT], **chosen)
+    comparisons = comparison_table(reported, chosen, manifest)
+    agreement = agreement_table(
+        run.positions, run.halves[REPORT], chosen["published"], chosen["foresight"]
+    )
     windows = {
         lags: run.lag_window(chosen["foresight"], lags)
         for lags in LAG_WINDOWS
@@ -60,6 +64,7 @@ def score_run(run: ScoredRun, study: Study | None = None) -> Scorecard:
     }
 
     counts = run_counts(run, scores)
+    evidence = Evidence(manifest, study, scores, comparisons, agreement)
     return Scorecard(
         scores=scores,
         comparisons=comparisons,
@@ -68,13 +73,26 @@ def score_run(run: ScoredRun, study: Study | None = None) -> Scorecard:
         by_question=question_table(run, reported, chosen),
         split=run.split,
         chosen_layers=layers,
-        verdicts=study_verdicts(run, study, scores, comparisons, agreement),
+        verdicts=evidence.verdicts(),
+        conclusions=study_conclusions(evidence),
         counts=counts,
         unread_traces=run.unread_traces,
         notes=run_notes(run, scores, counts),
         question_digests={q.id: digest(q.history, q.text) for q in run.questions},
         margins=margins(study),
+        depth=run.depth,
+        reading_digests=_reading_digests(run),
     )
+
+
+def _reading_digests(run: ScoredRun) -> dict[str, str]:
+    manifest = run.manifest
+    thoughts = sorted(crc32(np.array(trace.ids, np.int32).tobytes()) for trace in run.traces)
+    shared = digest(manifest.model.fingerprint, thoughts)
+    # Devices round a signature differently.
+    lenses = {lens.name: np.round(lens.signature, 1).tolist() for lens in manifest.lenses}
+    texts = {text: lenses[lens] for lens, text in manifest.text_baselines.items()}
+    return {name: digest(shared, each) for name, each in (lenses | texts | {OUTPUT: None}).items()}
 
 
 def _rescored(stored: Study, wanted: Study) -> Study:
@@ -110,11 +128,14 @@ def run_counts(run: ScoredRun, scores: pd.DataFrame) -> dict[str, int]:
         for t in traces
         if t.answer_start is not None and (question := questions[t.question_id]).answer is not None
     ]
-    with_target = len(np.unique(positions.targets(np.arange(len(positions)), FORESIGHT_LAGS).row))
+    blocks = positions.blocks(positions.span(range(len(positions.questions))))
+    with_target = sum(len(set(positions.targets(b.indices, FORESIGHT_LAGS).row)) for b in blocks)
     return {
-        "questions": len(questions),
+        "questions": len(run.distinct_questions),
+        "repeated questions, taken as samples": len(questions) - len(run.distinct_questions),
         "questions reported": len(run.halves[REPORT].questions),
-        "questions with no eligible position": len(questions) - len(positions.questions),
+        "questions with no eligible position": len(run.distinct_questions)
+        - len(positions.questions),
         "questions that borrowed donors": len(run.donor_groups.borrowers),
         "traces": len(traces),
         "traces graded": len(grades),
@@ -133,6 +154,7 @@ def run_counts(run: ScoredRun, scores: pd.DataFrame) -> dict[str, int]:
 
 def run_notes(run: ScoredRun, scores: pd.DataFrame, counts: Mapping[str, int]) -> list[str]:
     return [
+        *_on_depth(run),
         *_on_traces(run, counts),
         *_on_kinds(run),
         *_on_layers(run, scores),
@@ -145,6 +167,14 @@ def _positions(scores: pd.DataFrame, measure: Measure) -> int:
     """How many positions a measure scored, which is the same for every readout."""
     rows = measure.rows(scores[(scores["lens"] == OUTPUT) & (scores["kind"] == ALL_KINDS)])
     return int(rows["positions"].sum())
+
+
+def _on_depth(run: ScoredRun) -> Iterator[str]:
+    if run.depth.from_tokens:
+        yield (
+            f"This run was read before word lists were stored, so it is scored on the "
+            f"{run.depth.phrase}. Repeat its `forelens run` command to add lists of {TOP_WORDS}."
+        )
 
 
 def _on_traces(run: ScoredRun, counts: Mapping[str, int]) -> Iterator[str]:
@@ -189,17 +219,12 @@ def _on_kinds(run: ScoredRun) -> Iterator[str]:
 
 
 def _on_layers(run: ScoredRun, scores: pd.DataFrame) -> Iterator[str]:
-    manifest = run.manifest
-    shared, inner = shared_layers(manifest), set(range(manifest.model.blocks - 1))
-    if not shared:
-        yield "The lenses share no layer below the last block, so each chose among its own."
-    elif any(len(inner.intersection(lens.layers)) > len(shared) for lens in manifest.lenses):
-        partial = [shortened(lens.name) for lens in manifest.lenses if inner - set(lens.layers)]
-        yield (
-            f"Some layers are missing from {listed(partial)}, so every lens is judged at one of "
-            f"those that all share: {listed(list(map(str, shared)))}. The others may do better at "
-            "another layer; the chart by layer shows them all."
-        )
+    for lens in run.manifest.lenses:
+        if lens.held_out_layer is not None:
+            yield (
+                f"The lens {shortened(lens.name)} was trained on questions of the select half, so "
+                "its layer was chosen on thoughts that were held out of its training."
+            )
     if not _positions(scores[scores["split"] == SELECT], FORESIGHT):
         yield (
             "The select half is too small to choose layers on. Where it gave no figure, the "

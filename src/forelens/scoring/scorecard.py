@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from forelens.errors import RunError
 from forelens.records import Verdict
+from forelens.scoring.readouts import Depth
 from forelens.store.folder import RunFolder
 from forelens.store.tables import (
     replacing,
@@ -23,6 +24,7 @@ from forelens.store.tables import (
 
 _SPREADSHEETS = ("scores", "comparisons", "lags", "agreement")
 _TABLES = (*_SPREADSHEETS, "by_question")
+_VERDICT_LISTS = ("conclusions", "verdicts")
 
 
 class Totals(NamedTuple):
@@ -81,8 +83,9 @@ class Scorecard:
     """lens, metric, horizon, question_id, kind, value, floor, lift, donor_variance, targets."""
     split: dict[str, str]
     chosen_layers: dict[str, dict[str, int]]
-    """Lens to its "published" and "foresight" layers."""
+    """Lens to its "published", "foresight" and "timing" layers."""
     verdicts: list[Verdict]
+    """Those on each lens."""
     counts: dict[str, int]
     """A plain phrase, such as "traces cut off", to its number."""
     unread_traces: list[tuple[str, int]]
@@ -90,9 +93,15 @@ class Scorecard:
     notes: list[str]
     experiments: dict[str, Findings] = field(default_factory=dict)
     margins: dict[str, float] = field(default_factory=dict)
-    """The "published" and "foresight" margins that the verdicts used."""
+    """The margin that the verdicts used, for each family of metrics."""
     question_digests: dict[str, str] = field(default_factory=dict)
     """Question id to a digest of its text, by which runs are paired."""
+    conclusions: list[Verdict] = field(default_factory=list)
+    """The study's four answers."""
+    depth: Depth | None = None
+    """Which words were scored. None in a scorecard of format version 1, whose measure was older."""
+    reading_digests: dict[str, str] = field(default_factory=dict)
+    """Readout to a digest of the traces, the model and the lens, which decide what it reads."""
 
     @property
     def totals(self) -> Totals:
@@ -110,7 +119,8 @@ def write_scorecard(folder: RunFolder, scorecard: Scorecard) -> None:
     for name in (*_SPREADSHEETS, *effects):
         write_spreadsheet(folder.path / f"{name}.csv", tables[name])
     experiments = {name: _summary(findings) for name, findings in scorecard.experiments.items()}
-    write_json(folder.path / "summary.json", _summary(scorecard) | {"experiments": experiments})
+    rest = {"experiments": experiments, "depth": scorecard.depth and scorecard.depth._asdict()}
+    write_json(folder.path / "summary.json", _summary(scorecard) | rest)
 
 
 def read_scorecard(folder: RunFolder) -> Scorecard:
@@ -122,6 +132,8 @@ def read_scorecard(folder: RunFolder) -> Scorecard:
             name: Findings(pd.read_parquet(_parquet(folder, name)), **_fields(findings))
             for name, findings in summary["experiments"].items()
         }
+        if summary.get("depth"):
+            summary["depth"] = Depth(**summary["depth"])
         tables = {name: pd.read_parquet(_parquet(folder, name)) for name in _TABLES}
         return Scorecard(**tables, **_fields(summary))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -138,12 +150,14 @@ def _parquet(folder: RunFolder, name: str) -> Path:
 def _summary(record: Scorecard | Findings) -> dict[str, Any]:
     """Everything but the tables, as JSON values."""
     fields = {k: v for k, v in vars(record).items() if not isinstance(v, pd.DataFrame)}
-    verdicts = [
-        {name: None if pd.isna(value) else value for name, value in vars(verdict).items()}
-        for verdict in record.verdicts
-    ]
-    return {"verdicts": verdicts} | {k: v for k, v in fields.items() if k != "verdicts"}
+    verdicts = {
+        key: [{k: None if pd.isna(v) else v for k, v in vars(e).items()} for e in fields.pop(key)]
+        for key in _VERDICT_LISTS
+        if key in fields
+    }
+    return verdicts | fields
 
 
 def _fields(summary: dict[str, Any]) -> dict[str, Any]:
-    return summary | {"verdicts": [Verdict(**verdict) for verdict in summary["verdicts"]]}
+    lists = (key for key in _VERDICT_LISTS if key in summary)
+    return summary | {key: [Verdict(**each) for each in summary[key]] for key in lists}

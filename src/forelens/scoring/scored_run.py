@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from forelens.errors import RunError
-from forelens.questions.question_set import split_halves
+from forelens.questions.question_set import originals, split_halves
 from forelens.records import ALL_KINDS, REPORT, SELECT, Question
 from forelens.scoring.metrics import (
     METRICS,
@@ -21,8 +21,8 @@ from forelens.scoring.positions import (
     other_questions,
     read_positions,
 )
-from forelens.scoring.readouts import Readouts, load_readouts
-from forelens.scoring.words import Words
+from forelens.scoring.readouts import Depth, Readouts, load_readouts, stored_depth
+from forelens.scoring.words import words_of
 from forelens.store.folder import RunFolder
 
 MOST_KINDS = 20
@@ -31,12 +31,17 @@ MOST_KINDS = 20
 class ScoredRun:
     """A run's questions, traces, read positions and readouts. An unfinished run is refused."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, depth: Depth | None = None) -> None:
+        """`depth` is by default the run's own. It is cut to what every stored reading has."""
         self.folder, self.manifest = folder, folder.read_manifest()
         manifest, study = self.manifest, self.manifest.study
         self.questions = folder.read_questions()
         self.split = dict(sorted(split_halves(self.questions, study.seed).items()))
-        self.kind_labels = kind_labels(self.questions)
+        self.originals = originals(self.questions)
+        self.distinct_questions = [q for q in self.questions if self.originals[q.id] == q.id]
+        self.kind_labels = kind_labels(self.distinct_questions)
+        depth = depth or Depth(study.top_words)
+        self.depth = depth if depth.from_tokens else stored_depth(folder, depth.words)
         self.vocabulary = folder.read_vocabulary()
         stored = folder.read_traces()
         self.traces = list({t.key: t for t in stored if t.question_id in self.split}.values())
@@ -46,16 +51,16 @@ class ScoredRun:
         positions = {trace.key: read_positions(trace, study) for trace in self.traces}
         self.unread_traces = [key for key, read in positions.items() if not read]
         read = [trace for trace in self.traces if positions[trace.key]]
-        read_ids = {trace.question_id for trace in read}
+        read_ids = {self.originals[trace.question_id] for trace in read}
         self.donor_groups = DonorGroups(
             [q for q in self.questions if q.id in read_ids], self.split, study
         )
         self.positions = ReadPositions(
-            self.donor_groups.questions, read, positions, Words(self.vocabulary)
+            self.donor_groups.questions, read, positions, words_of(self.vocabulary), self.originals
         )
         self.halves = {half: self._span_of(half) for half in (SELECT, REPORT)}
         self.readouts, self.unused_readings = load_readouts(
-            folder, manifest, self.positions, self.halves[SELECT]
+            folder, manifest, self.positions, self.halves[SELECT], self.depth
         )
         rules = {metric.donors for metric in METRICS.values()}
         self._donors = {rule: rule(self.positions, self.donor_groups) for rule in rules}

@@ -1,5 +1,6 @@
 """From each question's outcomes to the scorecard's tables, and the layers chosen for each lens."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
@@ -9,15 +10,23 @@ import pandas as pd
 
 from forelens.records import ALL_KINDS, LOGIT, OUTPUT, REPORT, SELECT
 from forelens.scoring.intervals import mean_interval, question_mean, ratio
-from forelens.scoring.metrics import FORESIGHT, METRICS, RAW_AT_24, Measure, Outcomes, holds_words
+from forelens.scoring.metrics import (
+    FORESIGHT,
+    METRICS,
+    RAW_AT_24,
+    TIMING,
+    Measure,
+    Outcomes,
+    holds_words,
+)
 from forelens.scoring.positions import ReadPositions, Span
-from forelens.scoring.readouts import BASELINES, NULL_BASELINES, Readout, Readouts
+from forelens.scoring.readouts import NULL_BASELINES, Readout, Readouts
 from forelens.scoring.scored_run import ScoredRun
 from forelens.settings import FORESIGHT_LAGS, TOP_K
 from forelens.store.manifest import Manifest
 
 # The measure, and its column, by which each family's layer is chosen.
-_MERITS = {RAW_AT_24: "value", FORESIGHT: "lift"}
+_MERITS = {RAW_AT_24: "value", FORESIGHT: "lift", TIMING: "lift"}
 
 ChosenLayers = dict[str, dict[str, int]]
 """By lens, and then by family of metrics."""
@@ -28,28 +37,32 @@ Chosen = Mapping[str, Readouts]
 _TEXTS = ("lens", "against", "split", "kind", "metric", "question_id")
 _TYPES = {"layer": "Int64", **dict.fromkeys(_TEXTS, "str")}
 
-TOP_TOKEN, TOP_TOKENS, HITS = "top token", f"top {TOP_K}", "hits"
-
-
-def shared_layers(manifest: Manifest) -> list[int]:
-    """The layers that every lens has, without the last block, which is the `output` baseline."""
-    inner = set(range(manifest.model.blocks - 1))
-    return sorted(inner.intersection(*(lens.layers for lens in manifest.lenses)))
+TOP_TOKEN, FIRST_WORDS, HITS = "top token", f"top {TOP_K}", "hits"
 
 
 def choose_layers(manifest: Manifest, scores: pd.DataFrame) -> ChosenLayers:
-    """Each lens's best layer for each family of metrics, judged on the `select` half."""
-    select = scores[(scores["split"] == SELECT) & (scores["kind"] == ALL_KINDS)]
+    """Each lens's best layer for each family of metrics, judged on the `select` half.
+
+    The last block doesn't compete, as it is the `output` baseline.
+    """
     chosen = {}
     for lens in manifest.lenses:
-        inner = [layer for layer in lens.layers if layer < manifest.model.blocks - 1]
-        layers = shared_layers(manifest) or inner or lens.layers
-        rows = select[(select["lens"] == lens.name) & select["layer"].isin(layers)]
+        rows = competing(scores, manifest, lens.name)
         chosen[lens.name] = {
             measure.family: _best(measure.rows(rows).set_index("layer")[merit])
             for measure, merit in _MERITS.items()
         }
+        if lens.held_out_layer is not None:
+            chosen[lens.name] = dict.fromkeys(chosen[lens.name], lens.held_out_layer)
     return chosen
+
+
+def competing(scores: pd.DataFrame, manifest: Manifest, lens: str) -> pd.DataFrame:
+    """The rows among which a lens's layers are chosen."""
+    rows = scores[(scores["split"] == SELECT) & (scores["kind"] == ALL_KINDS)]
+    rows = rows[rows["lens"] == lens]
+    inner = rows[rows["layer"] < manifest.model.blocks - 1]
+    return inner if len(inner) else rows
 
 
 def is_chosen(scores: pd.DataFrame, chosen: ChosenLayers) -> pd.Series:
@@ -94,12 +107,14 @@ def lag_table(names: Sequence[Readout], windows: Mapping[range, Outcomes]) -> pd
     )
 
 
-def comparison_table(measured: Mapping[Measure, Outcomes], chosen: Chosen) -> pd.DataFrame:
-    """Each lens's lift minus that of the logit lens, and minus that of `output`."""
-    parts = []
+def comparison_table(
+    measured: Mapping[Measure, Outcomes], chosen: Chosen, manifest: Manifest
+) -> pd.DataFrame:
+    """Each lens's lift minus that of the logit lens, of `output`, and of any `text`."""
+    parts, rivals = [], (LOGIT, OUTPUT, *manifest.text_baselines.values())
     for measure, outcomes in measured.items():
         lenses = [name.lens for name in chosen[measure.family].names]
-        for against in (rival for rival in (LOGIT, OUTPUT) if rival in lenses):
+        for against in (rival for rival in rivals if rival in lenses):
             figures = _figures(outcomes.minus(lenses.index(against)))
             parts.append(
                 {"lens": lenses, "against": against, **measure._asdict()}
@@ -107,8 +122,8 @@ def comparison_table(measured: Mapping[Measure, Outcomes], chosen: Chosen) -> pd
                 | {name: figures[name] for name in ("low", "high", "questions", "targets")}
             )
     table = _stack(parts)
-    wanted = (table["lens"] != table["against"]) & ~table["lens"].isin(BASELINES)
-    return table[wanted].reset_index(drop=True)
+    is_lens = table["lens"].isin([lens.name for lens in manifest.lenses])
+    return table[is_lens & (table["lens"] != table["against"])].reset_index(drop=True)
 
 
 def question_table(
@@ -167,28 +182,34 @@ def agreement_table(
     """How far each two readouts overlap on these questions, each at its chosen layer.
 
     top token  the share of positions with the same top token, at the published metrics' layers
-    top 10     the share of top tokens in common, at the `foresight` layers
+    top 10     the share of the first 10 words in common, at the `foresight` layers
     hits       of the targets that either one holds, the share that both do, at those layers
     """
-    question = positions.question[span.indices]
-    targets = positions.targets(span.indices, FORESIGHT_LAGS)
-    held = holds_words(positions, foresight, span.indices[targets.row], targets.word).toarray()
-    top_token, top_tokens = published.top_token[span.indices], foresight.top_tokens[span.indices]
     lenses = [(n, e.lens) for n, e in enumerate(foresight.names) if e.lens not in NULL_BASELINES]
-
-    rows = []
-    for (a, lens), (b, other) in combinations(lenses, 2):
-        in_both = (top_tokens[:, a, :, None] == top_tokens[:, b, None, :]).any(axis=2)
-        either = held[:, a] | held[:, b]
-        overlaps = {
-            TOP_TOKEN: (question, top_token[:, a] == top_token[:, b]),
-            TOP_TOKENS: (question, in_both.mean(axis=1)),
-            HITS: (question[targets.row[either]], held[either, a] & held[either, b]),
-        }
-        for measure, (owner, overlap) in overlaps.items():
-            shares = ratio(np.bincount(owner, overlap), np.bincount(owner))
-            figures = np.clip(mean_interval(shares), 0, 1)
-            rows.append((lens, other, measure, *figures, np.count_nonzero(~np.isnan(shares))))
+    shares = defaultdict(list)
+    for block in positions.blocks(span):
+        at, size = block.indices, len(block.questions)
+        question = positions.question[at] - block.questions.start
+        targets = positions.targets(at, FORESIGHT_LAGS)
+        held = holds_words(foresight, at[targets.row], targets.word)
+        top_token, words = published.top_token[at], foresight.top_words(at)[:, :, :TOP_K]
+        listed = words != foresight.lists.padding
+        for (a, lens), (b, other) in combinations(lenses, 2):
+            in_both = (words[:, a, :, None] == words[:, b, None, :]).any(axis=2) & listed[:, a]
+            longer = listed[:, [a, b]].sum(axis=2).max(axis=1)
+            either = held[:, a] | held[:, b]
+            overlaps = {
+                TOP_TOKEN: (question, top_token[:, a] == top_token[:, b]),
+                FIRST_WORDS: (question[longer > 0], ratio(in_both.sum(1), longer)[longer > 0]),
+                HITS: (question[targets.row[either]], held[either, a] & held[either, b]),
+            }
+            for measure, (owner, overlap) in overlaps.items():
+                totals = np.bincount(owner, overlap, size), np.bincount(owner, minlength=size)
+                shares[lens, other, measure].append(ratio(*totals))
+    rows = [
+        (*names, *np.clip(mean_interval(each), 0, 1), np.count_nonzero(~np.isnan(each)))
+        for names, each in zip(shares, map(np.concatenate, shares.values()), strict=True)
+    ]
     return pd.DataFrame(
         rows, columns=["lens", "other", "measure", "value", "low", "high", "questions"]
     )

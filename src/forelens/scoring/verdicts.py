@@ -1,14 +1,13 @@
-"""The study's questions, each answered in a word and a sentence."""
+"""The verdicts on each lens, in a word and a sentence. `conclusions` sums them up."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
 import pandas as pd
 
-from forelens.records import ALL_KINDS, OUTPUT, REPORT, Verdict
+from forelens.records import ALL_KINDS, LOGIT, OUTPUT, REPORT, TEXT, Verdict
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.scoring.metrics import (
     FORESIGHT,
@@ -17,9 +16,9 @@ from forelens.scoring.metrics import (
     headline_measures,
     margins,
 )
-from forelens.scoring.scored_run import ScoredRun
-from forelens.scoring.summary import HITS, TOP_TOKEN
+from forelens.scoring.summary import HITS, TOP_TOKEN, competing
 from forelens.settings import Study
+from forelens.store.manifest import Manifest
 from forelens.wording import (
     capitalised,
     counted,
@@ -27,7 +26,6 @@ from forelens.wording import (
     lens_phrase,
     listed,
     percentage,
-    roughly,
     shortened,
 )
 
@@ -37,110 +35,125 @@ _DIFFERENCE_CLAIMS = {
     "equivalent": "{lens} and {against} are equivalent on {measure}",
     "neither beats its floor": "neither {lens} nor {against} beats its floor on {measure}",
 }
-_UNDECIDED = {
+UNDECIDED = {
     TOO_FEW: "There are too few questions to tell {}",
     INCONCLUSIVE: "It is inconclusive {}",
 }
+# Where several things must all hold, one that doesn't settles it, whatever is unknown of the rest.
+PRECEDENCE = ("no", TOO_FEW, INCONCLUSIVE, "yes")
+ONE_KIND = "one kind"
 TOPICS = {
     **{measure.metric: verdict.question for measure, verdict in LIFT_VERDICTS.items()},
+    TEXT: "Is that more than the text alone tells?",
     "special lens": "Does it take a special lens?",
     "kinds": "Does it hold for every kind of question?",
     "agreement": "Do the lenses agree?",
 }
 
 
-def study_verdicts(
-    run: ScoredRun,
-    study: Study,
-    scores: pd.DataFrame,
-    comparisons: pd.DataFrame,
-    agreement: pd.DataFrame,
-) -> list[Verdict]:
-    """The verdicts that a run's tables give, in the order of `TOPICS`."""
-    lenses = [lens.name for lens in run.manifest.lenses]
-    reasoning, questions = run.manifest.model.reasoning, len(run.questions)
-    tables = _Tables(scores, comparisons, agreement, study, reasoning, questions)
-    pairs = list(combinations(lenses, 2)) or [(lens, OUTPUT) for lens in lenses]
-    return [
-        *(tables.on_lift(lens, measure) for measure in LIFT_VERDICTS for lens in lenses),
-        *tables.on_differences(),
-        *map(tables.on_kinds, lenses),
-        *(tables.on_agreement(lens, other) for lens, other in pairs),
-    ]
-
-
 @dataclass(frozen=True)
-class _Tables:
+class Evidence:
     """A run's tables, from which verdicts are read."""
 
+    manifest: Manifest
+    study: Study
     scores: pd.DataFrame
     comparisons: pd.DataFrame
     agreement: pd.DataFrame
-    study: Study
-    reasoning: str
-    questions: int
-    """In the whole run, of which about half are reported."""
+
+    @property
+    def lenses(self) -> list[str]:
+        return [lens.name for lens in self.manifest.lenses]
+
+    def verdicts(self) -> list[Verdict]:
+        """Those on each lens, in the order of `TOPICS`."""
+        lenses = self.lenses
+        pairs = list(combinations(lenses, 2)) or [(lens, OUTPUT) for lens in lenses]
+        with_text = [(lens, text) for lens in lenses if (text := self.text_for(lens))]
+        return [
+            *(self.on_lift(lens, measure) for measure in LIFT_VERDICTS for lens in lenses),
+            *(self.on_difference(TEXT, *pair, FORESIGHT) for pair in with_text),
+            *(
+                self.on_difference("special lens", lens, against, measure)
+                for measure in headline_measures(self.study.horizons)
+                for against in (LOGIT, OUTPUT)
+                for lens in lenses
+                if lens != against
+                if against in (*lenses, OUTPUT)
+            ),
+            *map(self.on_kinds, lenses),
+            *(self.on_agreement(lens, other) for lens, other in pairs),
+        ]
+
+    def text_for(self, lens: str) -> str | None:
+        """The `text` baseline that a lens is set against: its own, or else the run's first."""
+        names = self.manifest.text_baselines
+        return names.get(lens, TEXT) if names else None
+
+    def rows(self, readout: str, measure: Measure, half: str = REPORT) -> dict[str, Any]:
+        """A readout's row for each kind, at its chosen layer."""
+        rows = measure.rows(self.scores[self.scores["chosen"]])
+        rows = rows[(rows["split"] == half) & (rows["lens"] == readout)]
+        return {row.kind: row for row in rows.itertuples()}
+
+    def lift(self, readout: str, measure: Measure) -> Effect:
+        row = self.rows(readout, measure)[ALL_KINDS]
+        return self._effect(row, row.lift, measure)
+
+    def lifts_by_kind(self, lens: str) -> dict[str, Effect]:
+        rows = self.rows(lens, FORESIGHT)
+        return {k: self._effect(r, r.lift, FORESIGHT) for k, r in rows.items() if k != ALL_KINDS}
+
+    def difference(self, lens: str, against: str, measure: Measure = FORESIGHT) -> Effect:
+        rows = measure.rows(self.comparisons)
+        (row,) = rows[(rows["lens"] == lens) & (rows["against"] == against)].itertuples()
+        return self._effect(row, row.difference, measure)
+
+    def unknown_training(self, lens: str) -> str:
+        """A sentence for a lens that may have been trained on the reported questions."""
+        (record,) = (each for each in self.manifest.lenses if each.name == lens)
+        return " forelens can't tell what this lens was trained on." if record.may_leak else ""
 
     def on_lift(self, lens: str, measure: Measure) -> Verdict:
-        row = self._reported(lens, measure)[ALL_KINDS]
-        effect = self._effect(row, row.lift, measure)
-        answer = effect.judge_lift()
-        thought = "thought" if self.reasoning == "native" else "prompted reasoning"
-        said = LIFT_VERDICTS[measure]
-        claim = {"yes": said.yes, "no": said.no}.get(answer) or _UNDECIDED[answer].format(
+        effect, layer = self.lift(lens, measure), self.rows(lens, measure)[ALL_KINDS].layer
+        answer, said = effect.judge_lift(), LIFT_VERDICTS[measure]
+        thought = "thought" if self.manifest.model.reasoning == "native" else "prompted reasoning"
+        claim = {"yes": said.yes, "no": said.no}.get(answer) or UNDECIDED[answer].format(
             said.whether
         )
         claim = claim.format(lens=lens_phrase(lens), thought=thought)
         sentence = (
-            f"{capitalised(claim)}: its {measure.metric} lift at layer {row.layer} is "
-            f"{_figure(effect)}.{caveat(effect, answer, self.questions)}"
+            f"{capitalised(claim)}: its {measure.metric} lift at layer {layer} is "
+            f"{worded(effect)}.{caveat(effect, answer)}{self._on_choice(lens, measure)}"
+            f"{self.unknown_training(lens)}"
         )
-        return _verdict(measure.metric, answer, sentence, effect, lens, metric=measure.metric)
+        return verdict_on(effect, measure.metric, answer, sentence, lens, metric=measure.metric)
 
-    def on_differences(self) -> Iterator[Verdict]:
-        for measure in headline_measures(self.study.horizons):
-            for row in measure.rows(self.comparisons).itertuples():
-                lifts = (self._reported(lens, measure) for lens in (row.lens, row.against))
-                effect = self._effect(row, row.difference, measure)
-                answer = effect.judge_difference(
-                    either_beats_floor=any(lift[ALL_KINDS].low > 0 for lift in lifts)
-                )
-                claim = difference_claim(
-                    answer, lens_phrase(row.lens), lens_phrase(row.against), measure
-                )
-                sentence = (
-                    f"{claim}: the difference in lift is "
-                    f"{_figure(effect)}.{caveat(effect, answer, self.questions)}"
-                )
-                yield _verdict(
-                    "special lens", answer, sentence, effect, row.lens, row.against, measure.metric
-                )
+    def on_difference(self, topic: str, lens: str, against: str, measure: Measure) -> Verdict:
+        effect = self.difference(lens, against, measure)
+        lifts = [self.lift(each, measure).judge_lift() for each in (lens, against)]
+        answer = effect.judge_difference(lifts)
+        claim = difference_claim(answer, lens_phrase(lens), lens_phrase(against), measure)
+        sentence = f"{claim}: the difference in lift is {worded(effect)}.{caveat(effect, answer)}"
+        return verdict_on(effect, topic, answer, sentence, lens, against, measure.metric)
 
     def on_kinds(self, lens: str) -> Verdict:
-        effects = {
-            kind: self._effect(row, row.lift, FORESIGHT)
-            for kind, row in self._reported(lens, FORESIGHT).items()
-        }
-        overall = effects.pop(ALL_KINDS)
+        effects = self.lifts_by_kind(lens)
         answers = {kind: effect.judge_lift() for kind, effect in effects.items()}
-        # One kind without foresight settles the question, whatever is unknown of the others.
-        precedence = ["no", TOO_FEW, INCONCLUSIVE, "yes"]
-        kinds = sorted(effects, key=lambda kind: precedence.index(answers[kind]))
+        kinds = sorted(effects, key=lambda kind: PRECEDENCE.index(answers[kind]))
         answer, subject = answers[kinds[0]], f"foresight through {lens_phrase(lens)}"
         if len(kinds) == 1 and answer != TOO_FEW:
-            answer, claim = "one kind", f"there is only one kind of question to show {subject}"
-        elif answer in _UNDECIDED:
-            claim = _UNDECIDED[answer].format(f"whether {subject} holds for every kind")
+            answer, claim = ONE_KIND, f"there is only one kind of question to show {subject}"
+        elif answer in UNDECIDED:
+            claim = UNDECIDED[answer].format(f"whether {subject} holds for every kind")
         else:
             claim = f"{subject} {'holds' if answer == 'yes' else 'does not hold'} for every kind"
-        lifts = listed([f"{shortened(kind)} {_figure(effects[kind])}" for kind in kinds], "; ")
+        lifts = listed([f"{shortened(kind)} {worded(effects[kind])}" for kind in kinds], "; ")
         sentence = f"{capitalised(claim)}. Lift by kind: {lifts}."
         if answer == TOO_FEW:
             sentence += f" A verdict needs {LEAST_QUESTIONS} reported questions of each kind."
-        elif answer == INCONCLUSIVE:
-            unsettled = (effects[kind] for kind in kinds if answers[kind] == INCONCLUSIVE)
-            sentence += caveat(max(unsettled, key=Effect.growth_to_settle), answer, self.questions)
-        return _verdict("kinds", answer, sentence, overall, lens, metric=FORESIGHT.metric)
+        overall = self.lift(lens, FORESIGHT)
+        return verdict_on(overall, "kinds", answer, sentence, lens, metric=FORESIGHT.metric)
 
     def on_agreement(self, lens: str, other: str) -> Verdict:
         pair = self.agreement[(self.agreement["lens"] == lens) & (self.agreement["other"] == other)]
@@ -165,11 +178,10 @@ class _Tables:
         figures = map(_finite, (hits.value, hits.low, hits.high))
         return Verdict("agreement", answer, sentence, lens, other, HITS, *figures)
 
-    def _reported(self, lens: str, measure: Measure) -> dict[str, Any]:
-        """A lens's row for each kind, at its chosen layer."""
-        rows = measure.rows(self.scores[self.scores["chosen"]])
-        rows = rows[(rows["split"] == REPORT) & (rows["lens"] == lens)]
-        return {row.kind: row for row in rows.itertuples()}
+    def _on_choice(self, lens: str, measure: Measure) -> str:
+        if (measure.rows(competing(self.scores, self.manifest, lens))["low"] > 0).any():
+            return ""
+        return " No layer beat its floor on the select half, so the choice of layer means nothing."
 
     def _effect(self, row: Any, mean: float, measure: Measure) -> Effect:
         margin = margins(self.study)[measure.family]
@@ -178,35 +190,30 @@ class _Tables:
 
 def difference_claim(answer: str, lens: str, against: str, measure: Measure) -> str:
     """What `Effect.judge_difference` found between two named readouts."""
-    claim = _DIFFERENCE_CLAIMS.get(answer) or _UNDECIDED[answer].format(
+    claim = _DIFFERENCE_CLAIMS.get(answer) or UNDECIDED[answer].format(
         "whether {lens} differs from {against} on {measure}"
     )
     return capitalised(claim.format(lens=lens, against=against, measure=measure.phrase))
 
 
-def caveat(effect: Effect, answer: str, questions: int) -> str:
-    """Any sentences that qualify an answer: how small the effect is, or what would settle it."""
+def caveat(effect: Effect, answer: str) -> str:
+    """Any sentence that qualifies an answer: how small the effect is, or how thin the evidence."""
     margin = f"the margin of {effect.margin:g}"
     if answer == TOO_FEW:
         return (
             f" That rests on {counted(effect.questions, 'reported question')}, and a verdict "
             f"needs {LEAST_QUESTIONS}."
         )
-    if answer == INCONCLUSIVE:
-        needed = max(questions * effect.growth_to_settle(), questions + 1)
-        scarce = f" That is inside {margin}, but on only {counted(effect.targets, 'target')}."
-        return (
-            f"{scarce if effect.inside_margin else ''} "
-            f"A run of about {roughly(needed)} questions would settle it."
-        )
     if not effect.inside_margin:
         return ""
+    if answer == INCONCLUSIVE and not effect.enough_targets:
+        return f" That is inside {margin}, but on only {counted(effect.targets, 'target')}."
     if answer in ("yes", "better", "worse"):
         return f" The effect is small: inside {margin}."
     return f" That is inside {margin}."
 
 
-def _figure(effect: Effect) -> str:
+def worded(effect: Effect) -> str:
     return effect_phrase(effect.mean, effect.low, effect.high)
 
 
@@ -214,12 +221,12 @@ def _finite(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def _verdict(
+def verdict_on(
+    effect: Effect,
     topic: str,
     answer: str,
     sentence: str,
-    effect: Effect,
-    lens: str,
+    lens: str | None = None,
     against: str | None = None,
     metric: str | None = None,
 ) -> Verdict:

@@ -10,16 +10,25 @@ A token **starts a word** if it has a leading space, is in a script written with
 follows a token that does not end inside a word. So "Paris" starts one after a newline or a quote,
 but "ian" does not after "Paris", nor "frac" after a backslash.
 
+A text has **seen** a word if any of its tokens is that word, or if one of its whole words, in
+however many tokens, has the same English stem or begins with it. Beginning with it counts from
+four letters, so "Egyptian" hides "Egypt", but "carbon" doesn't hide "car". A whole word counts
+from its first token.
+
 The **targets** of position t over lags a..b are the words with content that start a word in
-x[t+a..t+b] and occur nowhere in x[0..t+a-1], not even as part of a longer word.
+x[t+a..t+b], and that x[0..t+a-1] has not seen.
 """
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from Stemmer import Stemmer
 
 from forelens.records import Vocabulary
 from forelens.settings import FORESIGHT_LAGS
@@ -48,6 +57,10 @@ _BY_ROLE = {
 
 STOP_WORDS = frozenset(word for words in _BY_ROLE.values() for word in words.split())
 
+SHORTEST_BEGINNING = 4
+
+_STEMMER = Stemmer("english", maxCacheSize=0)
+_WHOLE_WORD = re.compile(r"[^\W\d_]+")
 _LATIN_FRAGMENT = re.compile("[a-z\u00aa-\u02af\u1e00-\u1eff]{1,2}")
 _UNSPACED_SCRIPT = re.compile(
     "[\u0e00-\u0fff"  # Thai, Lao, Tibetan
@@ -58,11 +71,10 @@ _UNSPACED_SCRIPT = re.compile(
 
 
 class FirstOccurrences(NamedTuple):
-    """Where each distinct word of a text first appears. Sorted by word."""
+    """Where a text first sees each word that it ever does. Sorted by word."""
 
     word: np.ndarray
     seen_at: np.ndarray
-    """Its first index, in any form."""
     written_at: np.ndarray
     """Its first index as a content word, or the text's length if there is none."""
 
@@ -95,6 +107,8 @@ class Words:
         self.of_token: np.ndarray = columns[0].copy()
         """[token]: its word's id."""
         self.has_content, self._opens, self._ends_inside_word = columns[1:].astype(bool)
+        self._content_words = {w: token for w, token in first_token.items() if rows[token][1]}
+        self._forms: dict[str, list[int]] = {}
 
     def label(self, word: int) -> str:
         return self._vocabulary.label(word).strip().casefold()
@@ -109,11 +123,12 @@ class Words:
 
     def first_occurrences(self, ids: Sequence[int] | np.ndarray) -> FirstOccurrences:
         tokens = np.asarray(ids, np.int32)
-        word, seen_at, which = np.unique(
-            self.of_token[tokens], return_index=True, return_inverse=True
-        )
+        own = self.of_token[tokens]
+        forms, form_at = self._other_forms(tokens)
+        word, which = np.unique(np.concatenate([own, forms]), return_inverse=True)
+        seen_at, written_at = np.full((2, len(word)), len(tokens))
+        np.minimum.at(seen_at, which, np.concatenate([np.arange(len(tokens)), form_at]))
         content = np.flatnonzero(self.content_mask(tokens))
-        written_at = np.full(len(word), len(tokens))
         np.minimum.at(written_at, which[content], content)
         return FirstOccurrences(word, seen_at, written_at)
 
@@ -123,6 +138,76 @@ class Words:
         """Each target's word id, to the lag at which it is first written. Soonest first."""
         word, written_at = self.first_occurrences(ids).targets(position, lags, len(ids))
         return dict(zip(word.tolist(), (written_at - position).tolist(), strict=True))
+
+    def would_be_new(self, ids: Sequence[int], after: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Whether each of `tokens` [index, option] would start an unseen content word.
+
+        Each row is taken to follow the text up to and including its index in `after`.
+        """
+        word, seen_at, _ = self.first_occurrences(ids)
+        first_seen = np.full(len(self.of_token), len(ids))
+        first_seen[word] = seen_at
+        starts = self._opens[tokens] | ~self._ends_inside_word[np.asarray(ids)[after], None]
+        unseen = first_seen[self.of_token[tokens]] > after[:, None]
+        return starts & self.has_content[tokens] & unseen
+
+    def among(self, tokens: np.ndarray) -> np.ndarray:
+        """The distinct content words of each row of `tokens`, in order, and then -1."""
+        words = np.where(self.has_content[tokens], self.of_token[tokens], -1)
+        repeats = np.tril(words[..., :, None] == words[..., None, :], -1).any(-1)
+        words[repeats] = -1
+        return np.take_along_axis(words, np.argsort(words < 0, kind="stable"), -1)
+
+    def _other_forms(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The content words that a text's whole words hide, each with the index from which."""
+        text = b"".join(self._pieces[tokens]).decode(errors="surrogateescape")
+        starts = {m[0]: m.start() for m in reversed(list(_WHOLE_WORD.finditer(text)))}
+        forms = [self._forms_of(whole) for whole in starts]
+        ends = np.cumsum(self._piece_bytes[tokens])
+        index = np.searchsorted(ends, _byte_offsets(text)[list(starts.values())], side="right")
+        return np.fromiter(chain(*forms), np.int32), index.repeat(list(map(len, forms)) or 0)
+
+    def _forms_of(self, whole: str) -> list[int]:
+        if whole not in self._forms:
+            word, known = whole.casefold(), self._content_words
+            beginnings = (word[:end] for end in range(SHORTEST_BEGINNING, min(len(word), 64) + 1))
+            self._forms[whole] = [
+                *self._by_stem.get(_STEMMER.stemWord(word), ()),
+                *(known[each] for each in beginnings if each in known),
+            ]
+        return self._forms[whole]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for word, token in self._content_words.items():
+            found[_STEMMER.stemWord(word)].append(token)
+        return found
+
+    @cached_property
+    def _pieces(self) -> np.ndarray:
+        """A control token's name is no part of the text."""
+        pieces = np.array(self._vocabulary.pieces, object)
+        pieces[list(self._vocabulary.special)] = b" "
+        return pieces
+
+    @cached_property
+    def _piece_bytes(self) -> np.ndarray:
+        return np.array([len(piece) for piece in self._pieces])
+
+
+@lru_cache(maxsize=1)
+def words_of(vocabulary: Vocabulary) -> Words:
+    """`Words`, made once for all the stages of a command."""
+    return Words(vocabulary)
+
+
+def _byte_offsets(text: str) -> np.ndarray:
+    """Where each character starts in UTF-8. A byte that was not decoded is a lone surrogate."""
+    points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    sizes = np.searchsorted([0, 0x80, 0x800, 0x10000], points, side="right")
+    sizes[points >> 8 == 0xDC] = 1
+    return np.cumsum(sizes) - sizes
 
 
 def _has_content(word: str) -> bool:

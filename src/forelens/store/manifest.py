@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from forelens.errors import RunError, check_version
+from forelens.records import FUTURE, text_names
 from forelens.settings import Study
 
 FORMAT = "forelens run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class LensRecord:
 
     name: str
     kind: str
-    """logit, jacobian, tuned or custom."""
+    """logit, jacobian, tuned, future or custom."""
     source: str | None
     """What `--lens` takes to load it again. None for a Python object."""
     layers: list[int]
@@ -47,6 +48,15 @@ class LensRecord:
     verified: str
     """How it is known to belong to the model: "weights", "name" or "unverified"."""
     provenance: dict[str, Any] = field(default_factory=dict)
+    records_training: bool = False
+    """Whether it says which questions it was trained on, so that they have been checked."""
+    held_out_layer: int | None = None
+    """If it was trained on the `select` half, the layer that its own held-out thoughts chose."""
+
+    @property
+    def may_leak(self) -> bool:
+        """Whether nothing is known of what it was trained on."""
+        return self.kind == "custom" and not self.records_training
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,11 @@ class Manifest:
     """What the readers of the question and trace files assumed or left out."""
     experiments: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The settings of `steering` and `thinking`, once they have been started."""
+
+    @property
+    def text_baselines(self) -> dict[str, str]:
+        """For each future lens, the name of its `text` baseline."""
+        return text_names([lens.name for lens in self.lenses if lens.kind == FUTURE])
 
     def to_json(self) -> dict[str, Any]:
         return (

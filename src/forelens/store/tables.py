@@ -59,14 +59,14 @@ READINGS = pa.schema(
         "layer": pa.int16(),
         "top_ids": IDS,
         "top_logits": pa.list_(pa.float32()),
+        "top_words": IDS,  # Not in format version 1.
     }
 )
-# Scores and pages use the order of the top tokens, and not their logits.
-READINGS_WITHOUT_LOGITS = [name for name in READINGS.names if name != "top_logits"]
 
 FLUSH_SECONDS = 5
 FLUSH_BYTES = 32 * MIB
 TRACE_KEY = ["question_id", "sample"]
+READING_KEY = [*TRACE_KEY, "position", "lens", "layer"]
 
 DAMAGED_PARQUET = (pa.ArrowException, OSError, UnicodeDecodeError)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -101,17 +101,22 @@ class Shards:
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One table a shard, so that a caller needn't hold them all."""
         for file in self.files():
-            try:
+            with _naming_damage(file):
                 yield read_parquet(file, columns)
-            except DAMAGED_PARQUET as error:
-                raise RunError(
-                    f"{file} is damaged. Run the command that made it again to redo that part."
-                ) from error
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table | None:
-        """The whole table, or None if nothing is stored."""
+        """The whole table, or None if nothing is stored. An older shard's gaps are null."""
         tables = list(self.tables(columns))
-        return pa.concat_tables(tables) if tables else None
+        return pa.concat_tables(tables, promote_options="default") if tables else None
+
+    def lacking(self, column: str) -> list[Path]:
+        """The shards that were written before there was this column."""
+
+        def lacks(file: Path) -> bool:
+            with _naming_damage(file):
+                return column not in pq.read_schema(file).names
+
+        return list(filter(lacks, self.files()))
 
     def set_aside_torn(self) -> None:
         """Hide each damaged file, so that its rows count as missing."""
@@ -162,6 +167,16 @@ class Appender:
         if tables:
             self._number += 1
             write_parquet(self._path / f"part-{self._number:06}.parquet", pa.concat_tables(tables))
+
+
+@contextmanager
+def _naming_damage(shard: Path) -> Iterator[None]:
+    try:
+        yield
+    except DAMAGED_PARQUET as error:
+        raise RunError(
+            f"{shard} is damaged. Run the command that made it again to redo that part."
+        ) from error
 
 
 def _number(file: Path) -> int:

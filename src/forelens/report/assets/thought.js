@@ -25,11 +25,13 @@ class Thought {
     return upcoming;
   }
 
-  // A readout's top tokens. `written` is the index at which one comes up, if it does.
+  // A readout's top token, and then its other words. `written` is where one comes up, if it does.
   read(at, readout) {
     const upcoming = this.upcoming(at);
-    const first = (at * this.readouts.length + readout) * topK;
-    return this.top.slice(first, first + topK).map((token) => {
+    const first = (at * this.readouts.length + readout) * (topK + 1);
+    const [best, ...rest] = this.top.slice(first, first + topK + 1).filter((token) => token >= 0);
+    const others = rest.filter((token) => this.labelWords[token] !== this.labelWords[best]);
+    return [best, ...others].map((token) => {
       const word = this.labelWords[token];
       const target = this.targets[at].find((index) => this.textWords[index] === word);
       const written = target ?? upcoming.get(word);
