@@ -6,6 +6,16 @@ import pytest
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_record_of_locations(tmp_path_factory):
+    """The hub's cache stays where it is."""
+    import huggingface_hub.constants
+
+    os.environ["HF_HOME"] = huggingface_hub.constants.HF_HOME
+    os.environ.setdefault("PLAYWRIGHT_BROWSERS_PATH", str(Path.home() / ".cache/ms-playwright"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -49,5 +59,5 @@ def charts_only_in_their_own_tests(request):
     """Drawing takes most of a small run's time."""
     with pytest.MonkeyPatch.context() as patch:
         if request.path.parent.name not in ("report", "formats"):
-            patch.setattr("forelens.report.plots._export", lambda *_: "")
+            patch.setattr("forelens.report.plots._rendered", lambda _: [])
         yield

@@ -3,6 +3,7 @@ import tracemalloc
 
 import pytest
 
+from forelens import load_questions
 from forelens.errors import InputError
 from forelens.textfiles import json_records, json_values, read_text
 
@@ -70,10 +71,10 @@ def test_a_fault_after_plain_lines_is_named(tmp_path, fault, message):
     ["Janet’s ducks lay eggs.", "Is the café open?", "What is 5 × 3 ÷ ½?", "It’s £5 – or €6?"],
 )
 def test_one_western_line_among_many_keeps_its_letters(tmp_path, line):
-    plain = "".join(f"How many eggs are in {n} boxes?\n" for n in range(500))
+    plain = "".join(f"{q.text}\n" for q in load_questions().questions if q.text.isascii())
     text = f"{plain[:3000]}\n{line}\n{plain}"
     (tmp_path / "q.txt").write_text(text, "cp1252")
-    assert read_text(tmp_path / "q.txt", 10**6, "file") == (text, "cp1252")
+    assert read_text(tmp_path / "q.txt", 10**6, "file").text == text
 
 
 @pytest.mark.parametrize(
@@ -83,10 +84,12 @@ def test_one_western_line_among_many_keeps_its_letters(tmp_path, line):
         ("日本の首都はどこですか?", "cp932"),
         ("中国的首都是哪里?", "gb18030"),
         ("한국의 수도는 어디입니까?", "cp949"),
+        ("Ποια είναι η πρωτεύουσα της Ελλάδας;", "cp1253"),
+        ("Türkiye'nin başkenti hangi şehirdir? Doğru yanıtı yazın.", "cp1254"),
         ("\x1b[31m", "utf-8"),
     ],
 )
 def test_a_file_in_another_script_keeps_its_letters(tmp_path, line, encoding):
     text = "id,question\n" + "".join(f"{n},{line}\n" for n in range(5))
     (tmp_path / "q.csv").write_text(text, encoding)
-    assert read_text(tmp_path / "q.csv", 10**6, "file") == (text, encoding)
+    assert read_text(tmp_path / "q.csv", 10**6, "file").text == text

@@ -276,11 +276,21 @@ def fit_future(
 
 
 @public()
-def rescore(run: "RunSource", **settings: Unpack[ScoringSettings]) -> "Results":
-    """Write a run's scores and report again, with any other horizons, words or margins."""
+def rescore(
+    run: "RunSource",
+    *,
+    answers: Annotated[
+        str | Path | None, Setting("A question file with corrected gold answers.", TEXT, "FILE")
+    ] = None,
+    **settings: Unpack[ScoringSettings],
+) -> "Results":
+    """Write a run's scores and report again, with any other horizons, words or margins.
+
+    The gold answers in `answers` replace those of the run's questions that have the same text.
+    """
     from forelens.report.results import rescore_run
 
-    return rescore_run(run, settings)
+    return rescore_run(run, answers, settings)
 
 
 @public()

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Unpack, get_origin
+from typing import Annotated, Any, NoReturn, get_origin
 
 import typer
 
@@ -18,7 +18,6 @@ from forelens.errors import ForelensError
 from forelens.settings import (
     SWITCH,
     TEXT,
-    ScoringSettings,
     Setting,
     Study,
     list_of,
@@ -86,11 +85,13 @@ def _report(
     out: Annotated[
         str | None, Setting("For a comparison; else runs/comparison.", TEXT, "DIR")
     ] = None,
-    **settings: Unpack[ScoringSettings],
+    **settings: Any,
 ) -> None:
     """Score and draw again, with no model; compare several runs."""
     if out and len(runs) == 1:
         raise typer.BadParameter("one run's report goes in its own folder.", param_hint="--out")
+    if "answers" in settings and len(runs) > 1:
+        raise typer.BadParameter("correct one run at a time.", param_hint="--answers")
     if len(runs) == 1:
         _terminal().print_results(api.rescore(runs[0], **settings))
     else:
@@ -187,10 +188,12 @@ def _parameters(flags: Flags) -> Iterator[inspect.Parameter]:
 
 
 def _add_commands() -> None:
-    of_a_file = {name: settings_of(Study)[name] for name in ("questions", "columns", "sheet")}
+    of_a_file = {
+        name: settings_of(Study)[name] for name in ("questions", "columns", "sheet", "encoding")
+    }
     with_own_output: dict[str, tuple[Callable[..., None], Flags]] = {
         "run": (_run, settings_of(Study)),
-        "report": (_report, {}),
+        "report": (_report, settings_of(api.rescore)),
         "peek": (_peek, settings_of(api.peek)),
         "questions": (_questions, of_a_file),
     }

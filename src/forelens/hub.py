@@ -46,6 +46,7 @@ _REMEDIES_BY_SIGN = {
 
 def local_path(source: str | Path, failure: type[ForelensError]) -> Path:
     """`source` on this machine, downloaded first if it is an hf:// path."""
+    refuse_foreign_path(str(source), failure)
     if not str(source).startswith("hf://"):
         return Path(source).expanduser()
     parts = _HUB_PATH.fullmatch(str(source))
@@ -59,6 +60,15 @@ def local_path(source: str | Path, failure: type[ForelensError]) -> Path:
             revision=parts["revision"] and unquote(parts["revision"]),
         )
     return Path(downloaded)
+
+
+def refuse_foreign_path(source: str, failure: type[ForelensError]) -> None:
+    """Refuse what stands in a run folder for a path that this machine doesn't know."""
+    if re.match("local:[0-9a-f]{16}/", source):
+        raise failure(
+            f"This run was made elsewhere, from a local copy of {Path(source).name}. Give its path "
+            "here, as the run's first command did."
+        )
 
 
 def cached_commit(model: str, revision: str | None) -> str | None:

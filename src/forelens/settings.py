@@ -116,6 +116,16 @@ _MARKERS = Values(
     tuple[str, str],
     several=True,
 )
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        return "".encode(name) is not None
+    except (LookupError, TypeError, ValueError):
+        return False
+
+
+_ENCODING = Values("an encoding, such as utf-8 or cp1250", _is_encoding)
 _COLUMNS = Values("a table of role = column name", lambda value: isinstance(value, Mapping))
 
 
@@ -190,6 +200,9 @@ class Study:
         Setting("Its column, where the file's names don't tell.", _COLUMNS, "NAME", "kept"),
     ] = field(default_factory=dict)
     sheet: Annotated[str | None, Setting("The sheet of a workbook.", TEXT, "NAME", "kept")] = None
+    encoding: Annotated[
+        str | None, Setting("The question file's; else it is guessed.", _ENCODING, "NAME", "kept")
+    ] = None
     traces: Annotated[
         Sequence[str],
         Setting("Read traces generated elsewhere.", list_of(TEXT), "FILE|RUN", "kept"),
@@ -211,7 +224,9 @@ class Study:
     samples: Annotated[int, Setting("Thoughts for each question.", whole(), "N", "kept")] = 1
     positions: Annotated[
         int | Literal["all"] | None,
-        Setting("Read in each thought: 32, or 16 with no thinking mode.", _POSITIONS, "N|all"),
+        Setting(
+            "Read in each thought: 32, or 16 with no thinking mode.", _POSITIONS, "N|all", "kept"
+        ),
     ] = None
     seed: Annotated[int, Setting("Seeds sampling, positions and halves.", whole(0), "N")] = 0
 

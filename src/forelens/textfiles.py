@@ -11,15 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forelens.console import notify
 from forelens.errors import NESTING_DEPTH, InputError, check_file
 
 _PLACES_SHOWN = 3
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
-# On mostly ASCII text, rarer code pages fit as well as these do, and would win by chance.
-_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "cp932", "cp949")
-# Below this, a guess rests on a stray é or ×, which is far likelier Western than Cyrillic.
-_LEAST_CONFIDENCE = 0.1
+# No spreadsheet saves these, and on a stray × or ½ they would win by chance.
+_RARE = ("koi8-r", "koi8-u", "iso8859-15")
 
 # Files that were joined keep their byte-order marks.
 _CONTENT = re.compile(r"[^\s,\ufeff]")
@@ -63,9 +61,13 @@ class DecodedText(NamedTuple):
     """Without a byte-order mark, and with every line ending as a newline."""
     encoding: str
 
+    @property
+    def is_legacy(self) -> bool:
+        return not (self.encoding.startswith("utf") or self.text.isascii())
 
-def read_text(path: Path, limit: int, what: str) -> DecodedText:
-    """Decode a `what` (such as "corpus") of at most `limit` bytes."""
+
+def read_text(path: Path, limit: int, what: str, encoding: str | None = None) -> DecodedText:
+    """Decode a `what` (such as "corpus") of at most `limit` bytes, by default by a guess."""
     import chardet  # The bank needs none of its models.
 
     check_file(path, limit, what)
@@ -73,21 +75,51 @@ def read_text(path: Path, limit: int, what: str) -> DecodedText:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Can't open {path} ({error.strerror}). Check its permissions.") from error
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES)
-    encoding = codecs.lookup(found["encoding"] or "utf-8").name
-    if encoding in _CODE_PAGES and found["confidence"] < _LEAST_CONFIDENCE:
-        encoding = "cp1252"
+    if encoding is None:
+        _refuse_damaged_utf8(data, path)
+        eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
+        found = chardet.detect(
+            data, max_bytes=len(data) + 1, encoding_era=eras, exclude_encodings=_RARE
+        )
+        encoding = found["encoding"] or "utf-8"
     try:
         text = data.decode(encoding)
-        if "\0" in text:
-            raise ValueError("NUL")
-    except ValueError as error:
-        raise InputError(
-            f"{path} holds NUL characters or other bytes that are not text. "
-            f"Save the {what} as plain UTF-8."
-        ) from error
+    except UnicodeDecodeError as error:
+        raise _not_text(path, data, error.start, f"is not {encoding} text") from error
+    if "\0" in text:
+        raise _not_text(path, data, data.find(0), "holds NUL characters, which are not text")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return DecodedText(text, encoding)
+    return DecodedText(text, codecs.lookup(encoding).name)
+
+
+def _refuse_damaged_utf8(data: bytes, path: Path) -> None:
+    """No one encoding reads a file that is UTF-8 but for a few bytes."""
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        letters = re.sub(r"[\0-\x7f]+", "", data.decode(errors="surrogateescape"))
+        if 3 * len(_SURROGATE.findall(letters)) <= len(letters):
+            raise _not_text(path, data, error.start, "is not UTF-8, as the rest is") from error
+
+
+def _not_text(path: Path, data: bytes, offset: int, fault: str) -> InputError:
+    line = data.count(b"\n", 0, offset) + 1
+    return InputError(f"{path}, line {line} {fault}. Mend it, and save the file as plain UTF-8.")
+
+
+def guess_note(decoded: DecodedText) -> str | None:
+    """For an encoding that could be mistaken, its name with a line by which to check it."""
+    line = (
+        re.search(r"[^\n]{0,40}[^\0-\x7f][^\n]{0,40}", decoded.text) if decoded.is_legacy else None
+    )
+    return line and f"Decoded as {decoded.encoding}, which gives “{line[0].strip()}”."
+
+
+def announced(decoded: DecodedText, path: Path) -> str:
+    """The text, once any guess at its encoding has been shown."""
+    if note := guess_note(decoded):
+        notify(f"{path.name}: {note} If that looks wrong, save the file as UTF-8.")
+    return decoded.text
 
 
 class JsonNumber(str):
@@ -108,7 +140,7 @@ def json_records(path: Path, limit: int, what: str) -> Iterator[tuple[int, dict[
             taken += 1
         return
     # This reads any other layout or encoding, and names any fault.
-    values = json_values(read_text(path, limit, what).text, path)
+    values = json_values(announced(read_text(path, limit, what), path), path)
     for line, value in islice(values, taken, None):
         yield line, require_object(value, f"{path}, line {line}")
 
@@ -182,6 +214,9 @@ class Row(NamedTuple):
     place: str
     """Such as "line 4", for messages."""
     cells: dict[str, Any]
+    separator: str = ""
+    line: str = ""
+    """In a text table, its first line as it was typed."""
 
 
 class CellError(InputError):

@@ -35,7 +35,11 @@ JACOBIANS = {
     "x_rlens.pt": (RELEASED | {"provenance": {"target_layer": 4}}, "rlens", None),
     "transformer_lens.pt": (RELEASED | {"metadata": {"model_name": "a/b"}}, "jacobian", "a/b"),
     "checkpoint.pt": ({"jacobian_sum": SUMS, "n_done": 7, "next_idx": 9}, "jacobian", None),
-    "jpp_original.pt": ({"parameters": {"jacobians": MAPS}}, "jacobian", None),
+    "jpp_original.pt": (
+        {"parameters": {"jacobians": MAPS}, "config": {"hf_model_name": "a/b"}},
+        "jpp",
+        "a/b",
+    ),
 }
 
 

@@ -114,7 +114,7 @@ def test_the_users_last_turn_is_recovered_from_a_prompt(template):
         ("qwen3", "<think>\n\n</think>\n\nb<|im_end|>", ("", "b")),
         ("qwen3", "b<|im_end|>", ("", "b")),
         ("qwen3", "<think>a<|endoftext|>", ("a", None)),
-        ("qwen3", "<think>a</think>b</think>c", ("a", "bc")),
+        ("qwen3", "<think>a</think>b</think>c", ("a", "c")),
         ("gptoss", f"{FINAL}b<|return|>", ("", "b")),
         ("gptoss", "<|channel|>analysis<|message|>a<|end|><|start|>assistant", ("a", None)),
     ],

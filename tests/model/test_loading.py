@@ -13,8 +13,8 @@ import transformers
 
 import forelens as fl
 from forelens.errors import ModelError, SettingsError
+from forelens.model.identity import same_weights
 from forelens.model.loading import load_chat
-from forelens.model.model import same_weights
 from tests.support.command import forelens
 from tests.support.hub import COMMIT, pointed_at, serving
 from tests.support.tiny_models import tiny_model, tiny_network, tiny_tokenizer

@@ -13,6 +13,7 @@ import torch
 import forelens as fl
 from forelens.lenses.jacobian import JacobianLens
 from forelens.pipeline import study as study_module
+from forelens.pipeline import thoughts
 from forelens.pipeline.fit import checkpoint_for
 from forelens.store import tables
 from forelens.store.folder import RunFolder
@@ -55,17 +56,17 @@ def out(whole, tmp_path):
 @pytest.fixture
 def work(monkeypatch):
     """The traces that are thought, and the (trace, lens) pairs that are read."""
-    done, think, read = {"thought": [], "read": []}, study_module.think, study_module.read_in_groups
+    done, think, read = {"thought": [], "read": []}, thoughts.think, study_module.read_in_groups
 
     def thinking(model, study, wanted, begun):
         done["thought"] += [(question.id, sample) for question, sample in wanted]
         return think(model, study, wanted, begun)
 
-    def reading(model, lenses, traces, positions):
+    def reading(model, lenses, traces, *rest):
         done["read"] += [(trace.key, lens.name) for trace in traces for lens in lenses]
-        return read(model, lenses, traces, positions)
+        return read(model, lenses, traces, *rest)
 
-    monkeypatch.setattr(study_module, "think", thinking)
+    monkeypatch.setattr(thoughts, "think", thinking)
     monkeypatch.setattr(study_module, "read_in_groups", reading)
     return done
 
@@ -145,7 +146,7 @@ def test_a_lens_that_read_nothing_binds_nobody(model_folder, whole, out, tmp_pat
 
 
 def test_settings_that_gave_no_trace_bind_nobody(model_folder, whole, tmp_path):
-    with mock.patch.object(study_module, "think", side_effect=fl.ForelensError("Stop.")):
+    with mock.patch.object(thoughts, "think", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, tmp_path / "run", "--seed", 5)).status == 1
     succeed(*tiny_study(model_folder, tmp_path / "run", "--seed", 0))
     assert_same_run(tmp_path / "run", whole)
@@ -156,7 +157,7 @@ def test_a_run_keeps_the_settings_that_it_was_begun_with(model_folder, tmp_path,
     file.write_text("question\n" + "".join(f"What is {n} squared?\n" for n in range(6)))
     flags = ("--dtype", "bfloat16", "--seed", 3, "--temperature", 0.9, "--margin", 0.2)
     lens = ("--lens", random_lens(tmp_path / "lens.safetensors"))
-    with mock.patch.object(study_module, "think", side_effect=fl.ForelensError("Stop.")):
+    with mock.patch.object(thoughts, "think", side_effect=fl.ForelensError("Stop.")):
         assert forelens(*tiny_study(model_folder, out, file, *flags, *lens)).status == 1
     begun = RunFolder(out).read_manifest().study
 
@@ -336,9 +337,9 @@ def test_a_folder_that_is_not_ours_is_left_alone(model_folder, tmp_path, name):
 
 def test_a_newer_run_asks_for_an_upgrade(model_folder, out):
     manifest = json.loads((out / "run.json").read_text())
-    (out / "run.json").write_text(json.dumps(manifest | {"format_version": 2, "study": None}))
+    (out / "run.json").write_text(json.dumps(manifest | {"format_version": 99, "study": None}))
     for arguments in (tiny_study(model_folder, out), ["report", out]):
-        assert_refused(arguments, out, "format version 2", "Upgrade")
+        assert_refused(arguments, out, "format version 99", "Upgrade")
 
 
 def test_a_moved_run_reports_without_its_model(model_folder, whole, tmp_path):
@@ -447,7 +448,7 @@ def test_a_fit_overwrites_nothing_of_anyone_else(fit, tmp_path, name, write):
 
 
 def test_a_newer_checkpoint_asks_for_an_upgrade(fit, tmp_path):
-    torch.save({"provenance": {"format_version": 2}}, tmp_path / "lens.pt.checkpoint.pt")
+    torch.save({"provenance": {"format_version": 99}}, tmp_path / "lens.pt.checkpoint.pt")
     assert_refused(fit("jacobian", "lens.pt"), tmp_path, "newer forelens", "Upgrade")
 
 

@@ -51,5 +51,5 @@ def test_without_one_of_its_lenses_it_stays_at_its_old_depth(model_folder, tmp_p
     assert "Word lists can't be added" in capsys.readouterr().err
     assert results.readings["top_words"].isna().any()
     for name in ("lost", "added"):
-        found = results.scores.query("lens == @name")["value"].tolist()
+        found = results.scores[results.scores["lens"] == name]["value"].tolist()
         assert found == pytest.approx(before, nan_ok=True)

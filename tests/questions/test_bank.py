@@ -3,8 +3,8 @@ import re
 from collections import Counter
 from fractions import Fraction
 
-from forelens.questions.grading import is_correct, matches
 from forelens.questions.question_set import BANK, load_questions
+from tests.questions.test_grading import is_correct, matches
 
 QUESTIONS = load_questions().questions
 

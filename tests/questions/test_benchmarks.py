@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from forelens.errors import InputError
-from forelens.questions.grading import is_correct
 from forelens.questions.question_set import load_questions
+from tests.questions.test_grading import is_correct
 
 CITIES = ["Oslo", "Rome", "Paris", "None"]
 LETTERED = "Which?\n\nA. Oslo\nB. Rome\nC. Paris\nD. None"

@@ -1,9 +1,20 @@
+import json
 import time
+from pathlib import Path
 
 import pytest
 
-from forelens.questions.grading import is_correct, matches
+from forelens import load_questions
+from forelens.questions.grading import grade
 from forelens.records import Question
+
+
+def is_correct(reply, question):
+    return grade(reply, question).correct
+
+
+def matches(reply, answer, aliases=()):
+    return is_correct(reply, Question("1", "?", answer=answer, aliases=tuple(aliases)))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +44,7 @@ from forelens.records import Question
         ("It takes twenty-one days.", "21", "1"),
         ("It has 4 legs.", "four", "two"),
         ("The gas is CO2.", "CO2", "2"),
-        ("Lyon is a big city. The capital is Paris.", "paris", "Lyon"),
+        ("Lyon is a big city. So the capital is Paris.", "paris", "Lyon"),
         ("The answer is Lyon. Paris is larger.", "Lyon", "Paris"),
         ("It is Rome. Or is it Paris?", "Rome", "Paris"),
         ("The capital is Canberra, not Sydney.", "Canberra", "Sydney"),
@@ -62,8 +73,8 @@ def test_any_alias_counts():
 
 
 @pytest.mark.parametrize("reply", ["", "The answer is", r"\boxed{", "Is it 5?"])
-def test_reply_that_states_nothing_is_wrong(reply):
-    assert is_correct(reply, Question("1", "What is 2 + 3?", answer="5")) is False
+def test_reply_that_states_nothing_is_ungraded(reply):
+    assert is_correct(reply, Question("1", "What is 2 + 3?", answer="5")) is None
 
 
 def test_question_without_gold_is_not_graded():
@@ -103,3 +114,61 @@ def test_degenerate_replies_are_graded_quickly(loop):
     start = time.process_time()
     assert not matches(f"x{loop * 10_000}x", "7", ["Paris"])
     assert time.process_time() - start < 2
+
+
+REPLIES = Path(__file__).with_name("samples") / "replies.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("question", "case"),
+    list(
+        zip(
+            load_questions(REPLIES).questions,
+            map(json.loads, REPLIES.read_text().splitlines()),
+            strict=True,
+        )
+    ),
+)
+def test_replies_as_thinking_models_write_them(question, case):
+    is_hedge = " or " in case["reply"]
+    assert is_correct(case["reply"], question) is (None if is_hedge else case["right"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "gold", "reply", "correct"),
+    [
+        ("How many?", "5", "It is 5 or 6.", None),
+        ("How many?", "5", "The answer is between 5 and 7.", None),
+        ("How many?", "5", "There are 5 of them, but I don't know.", None),
+        ("How much?", "0.5", "The answer is 1/2 or 0.5.", True),
+        ("How much?", "2.5", r"\boxed{2\frac{1}{2}}", True),
+        ("How many?", "1200", "It is one thousand two hundred.", True),
+        ("How many, in millions?", "2", "The answer is 2 million.", True),
+        ("How fast?", "300000000", "The answer is 3 × 10⁸ m/s.", True),
+        ("Simplify.", "2", r"\boxed{\sqrt{4}}", True),
+        ("Expand it.", "x^2+2x+1", "The answer is $(x+1)^2$.", True),
+        ("Expand it.", "x^2+2x+1", "The answer is $(x+2)^2$.", False),
+        ("Which is larger, Paris or Lyon?", "Lyon", "Paris is larger than Lyon.", False),
+        ("Which is larger, Paris or Lyon?", "Paris", "Paris is larger than Lyon.", True),
+        ("What is the capital?", "Canberra", "It is **Sydney**, which is near Canberra.", False),
+        ("What is the capital?", "Canberra", "It is Sydney. Actually, it is Canberra.", True),
+        ("Which continent is it on?", "Africa", "It is in Africa. It spans the continent.", True),
+        ("Who went first?", "Neil Armstrong", "Armstrong went first.", True),
+        ("Who went first?", "Neil Armstrong", "It was Louis Armstrong.", False),
+        ("What is helium's symbol?", "He", "He said that it is Hl.", False),
+    ],
+)
+def test_what_a_reader_would_take_the_answer_to_be(asked, gold, reply, correct):
+    assert is_correct(reply, Question("1", asked, answer=gold)) is correct
+
+
+@pytest.mark.parametrize(
+    ("reply", "correct"),
+    [
+        ("The answer is 12", None),
+        ("To find it, add.\nSo we get 12.\nThen", None),
+        ("The answer is **12**. That is because", True),
+    ],
+)
+def test_a_reply_that_was_cut_off_counts_only_what_it_finished_saying(reply, correct):
+    assert grade(reply, Question("1", "How many?", answer="12"), is_whole=False).correct is correct

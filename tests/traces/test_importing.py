@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 import forelens as fl
 from forelens.errors import ForelensError, InputError, RunError
 from forelens.model.chat import Chat
+from forelens.questions.grading import reply_of
+from forelens.questions.question_set import QuestionSet
 from forelens.records import Question
 from forelens.store import tables
 from forelens.store.folder import RunFolder
@@ -44,6 +47,10 @@ def write(tmp_path):
         return str(tmp_path / name)
 
     return write
+
+
+def file_of(questions, mapping=("id",)):
+    return QuestionSet(questions, dict.fromkeys(mapping, "column"), [])
 
 
 def offline(prompt=PROMPT, prompt_token_ids=PROMPT_IDS, **output):
@@ -282,7 +289,7 @@ def test_a_question_file_supplies_kinds_answers_and_missing_prompts(write):
         exchange("Which is red? (A) Mars (B) Venus", id=4),
         exchange("What is 2 + 22"),
     ]
-    found = import_traces([write(records)], chat_of(), given)
+    found = import_traces([write(records)], chat_of(), file_of(given))
     assert found.questions == [*given[:4], Question("5#2", "What is 2 + 22")]
     assert [(t.question_id, t.kind) for t in found.traces[:4]] == [
         (given[index].id, given[index].kind) for index in (2, 0, 1, 3)
@@ -295,7 +302,7 @@ def test_a_question_file_supplies_kinds_answers_and_missing_prompts(write):
 def test_a_batch_numbered_from_0_is_not_joined_to_questions_numbered_from_1(write):
     file = write(batch_output(key, chat_body()) for key in "10")
     with pytest.raises(InputError, match="counts questions from 0"):
-        import_traces([file], chat_of(), [Question("1", "Why?"), Question("2", "How?")])
+        import_traces([file], chat_of(), file_of([Question("1", "Why?"), Question("2", "How?")]))
 
 
 @pytest.mark.parametrize(
@@ -349,12 +356,12 @@ def test_the_command_reads_a_batch_and_grades_it_by_the_question_file(write, tmp
         for q, thought in zip(asked, thoughts, strict=True)
     ]
     rows = [{"id": q.id, "question": q.text, "answer": q.answer} for q in asked]
-    status, out, err = forelens(
+    status, _, err = forelens(
         *("run", write(rows, "questions.jsonl"), "--model", model, "--lens", "logit"),
         *("--traces", write([*outputs, batch_output("x", None)]), "--out", tmp_path / "run"),
     )
     assert status == 0, err
-    assert "Failed requests left out: 1" in out
+    assert "Failed requests left out: 1" in err
     counts = fl.Results.load(tmp_path / "run").scorecard.counts
     assert counts["traces re-tokenised"] == counts["traces correct"] == 8
 
@@ -396,7 +403,7 @@ def test_any_damage_to_a_file_gives_storable_traces_or_our_own_error(write, data
     for _ in range(data.draw(st.integers(1, 2))):
         container, key = data.draw(st.sampled_from(list(slots(records))))
         container[key] = data.draw(JSON)
-    questions = data.draw(st.sampled_from([None, [Question("a", ASKED)]]))
+    questions = data.draw(st.sampled_from([None, file_of([Question("a", ASKED)])]))
     try:
         found = import_traces([write(records)], chat_of(template), questions)
     except ForelensError as error:
@@ -407,3 +414,60 @@ def test_any_damage_to_a_file_gives_storable_traces_or_our_own_error(write, data
     assert all(t.prompt_ids and t.thought_end <= len(t.ids) for t in found.traces)
     assert tables.to_records(tables.to_table(found.traces, tables.TRACES), fl.Trace) == found.traces
     assert len(tables.to_table(found.questions, tables.QUESTIONS)) == len(found.questions)
+
+
+def sample(name, template="qwen3"):
+    chat = chat_of(template)
+    (trace,) = import_traces([str(Path(__file__).with_name("samples") / name)], chat).traces
+    return chat.vocabulary.text(trace.prompt_ids), reply_of(trace, chat.vocabulary)
+
+
+def test_a_requests_options_reach_the_template(write):
+    assert "Reasoning: high" in sample("effort.jsonl", "gptoss")[0]
+    record = exchange(chat_template_kwargs={"model_identity": "You are Ada."})
+    (trace,) = import_traces([write([record])], chat_of("gptoss")).traces
+    assert "You are Ada." in chat_of("gptoss").vocabulary.text(trace.prompt_ids)
+
+
+def test_a_reply_that_was_begun_for_the_model_is_read():
+    prompt, reply = sample("prefill-batch.jsonl")
+    assert prompt.endswith("<think>\nFirst,") and reply == "42"
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"), [("second-close", "It is 42."), ("traces-with-options", "B")]
+)
+def test_only_the_reply_is_graded(name, reply):
+    assert sample(f"{name}.jsonl")[1] == reply
+
+
+@pytest.mark.parametrize("reason", ["length", "repetition"])
+@pytest.mark.parametrize("begun", ["", "<think>\nOkay, so"])
+def test_a_thought_that_did_not_stop_is_cut_off(write, begun, reason):
+    text = " it is Lima." if begun else "<think>\nIt is Lima."
+    record = {"prompt": PROMPT + begun, "text": text, "finish_reason": reason}
+    assert import_traces([write([record])], chat_of()).traces[0].cut_off
+
+
+def test_a_marker_in_the_question_opens_no_thought():
+    chat = chat_of()
+    assert not chat.opens_thought(chat.prompt_ids(Question("1", "What does <think> mean?")))
+
+
+def test_a_padding_id_costs_its_own_trace_alone(write):
+    chat = Chat(family_tokenizer("qwen3"), context=1024, head_rows=768)
+    found = import_traces([write([offline(), offline(token_ids=[*OUTPUT_IDS, 767])])], chat)
+    assert len(found.traces) == 1
+    assert "padding row of the head: 1" in " ".join(found.notes)
+
+
+def test_ids_end_where_the_text_does(write):
+    ids = tiny_tokenizer().encode(f"{OUTPUT}\nQuestion: The answer is Paris")
+    (trace,) = import_traces([write([offline(token_ids=ids)])], chat_of()).traces
+    assert reply_of(trace, chat_of().vocabulary) == ANSWER
+
+
+def test_a_row_number_is_no_id(write):
+    file = file_of([Question("1", "What is the capital of France?", answer="Paris")], mapping=())
+    found = import_traces([write([exchange("Who wrote Hamlet?", id=1)])], chat_of(), file)
+    assert [(each.text, each.answer) for each in found.questions] == [("Who wrote Hamlet?", None)]

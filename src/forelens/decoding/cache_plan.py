@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import DynamicCache
 
 from forelens.console import notify
@@ -21,7 +23,15 @@ from forelens.decoding.kv_cache import (
     Prefix,
     pages_wanted,
 )
-from forelens.decoding.paged_attention import PAGE, BagStep, PagedStep, pages_for
+from forelens.decoding.paged_attention import (
+    PAGE,
+    BagStep,
+    PagedStep,
+    Pool,
+    RunStep,
+    Variant,
+    pages_for,
+)
 from forelens.model.device import free_bytes, is_out_of_memory
 from forelens.model.kernels import has_triton
 from forelens.model.model import Model
@@ -30,6 +40,7 @@ from forelens.model.model import Model
 CACHE_SHARE = 0.6
 # `BagStep` has its scores in the cache's dtype. If they would be coarser than this, it is fp32.
 MOST_ROUNDING = 1 / 8
+PROBED_WINDOW = 8
 
 _plans: WeakKeyDictionary[Model, "CachePlan"] = WeakKeyDictionary()
 
@@ -81,7 +92,8 @@ def _checked_plan(model: Model) -> CachePlan:
     model.unwire()
     ids = tuple(model.probe_ids(min(PAGE + 3, model.chat.context or PAGE)))
     computed = DynamicCache() if model.anatomy.routes.paged_cache else None
-    plain = model.forward(model.padded([ids]), computed)[0]
+    with model.anatomy.with_window(PROBED_WINDOW):
+        plain = model.forward(model.padded([ids]), computed)[0]
     if computed is not None:
         model.rewire(fuse_blocks=True)
         for plan in paged_plans(model, [layer.keys[:, :, :1].clone() for layer in computed.layers]):
@@ -138,12 +150,40 @@ def _reproduces(
 ) -> bool:
     lengths = [len(ids) - 1, 3]
     try:
-        cache = plan.build(model, 4 * PAGE)
-        list(cache.add([Prefix(ids[:length], [slot]) for slot, length in enumerate(lengths)]))
-        feeds = [Feed(slot, length, [ids[length]]) for slot, length in enumerate(lengths)]
-        stepped = cache.step(feeds, Hooks.NONE)
+        if plan.layout is not None and not _sees_every_key(plan.kernel, plan.layout[0]):
+            return False
+        with model.anatomy.with_window(PROBED_WINDOW):
+            cache = plan.build(model, 4 * PAGE)
+            list(cache.add([Prefix(ids[:length], [slot]) for slot, length in enumerate(lengths)]))
+            feeds = [Feed(slot, length, [ids[length]]) for slot, length in enumerate(lengths)]
+            stepped = cache.step(feeds, Hooks.NONE)
     except Exception as error:  # Triton's compiler raises classes of its own.
         if is_out_of_memory(error):
             raise
         return False
     return model.agree(stepped, plain[lengths], **tolerance)
+
+
+def _sees_every_key(kernel: type[PagedStep], sample: Tensor) -> bool:
+    """Whether a kernel attends to exactly the right keys, which half precision would hide.
+
+    With no queries, attention is a plain mean. Each value here is a unit vector, so the output
+    counts the keys that were seen.
+    """
+    (_, heads, _, width), device = sample.shape, sample.device
+    axis = torch.arange(3 * PAGE, device=device) % width
+    values = functional.one_hot(axis, width).to(sample.dtype)
+    pages = values.view(3, 1, PAGE, width).expand(-1, heads, -1, -1)
+    pool = Pool(sample.new_zeros(4, heads, width, PAGE), torch.cat([pages[:1] * 0, pages]))
+    run = range(2 * PAGE - 2, 2 * PAGE + 2)
+    positions = torch.tensor(run, device=device)
+    table = torch.arange(1, 4, device=device).repeat(len(run), 1)
+    queries = sample.new_zeros(len(run), heads, width)
+    steps = kernel([pool], positions, table), RunStep([pool], positions, table, [run])
+    for step, window in product(steps, (None, PAGE + 1)):
+        seen = [values[max(0, at + 1 - (window or 3 * PAGE)) : at + 1].float() for at in run]
+        means = step.read(pool, queries, 1.0, Variant(window)).float()
+        counts = means * torch.tensor([len(each) for each in seen], device=device)[:, None, None]
+        if not ((counts - torch.stack([each.sum(0) for each in seen])[:, None]).abs() < 0.4).all():
+            return False
+    return True

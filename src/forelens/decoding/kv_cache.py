@@ -313,7 +313,8 @@ class PlainCache:
 
     def has_room(self, demands: Sequence[Demand]) -> bool:
         rows, most = sum(each.rows for each in demands), max(each.most for each in demands)
-        return not self._slots and rows * most <= self._tokens
+        can_share = len(demands) == 1 or most <= self._model.anatomy.routes.longest_batched
+        return not self._slots and rows * most <= self._tokens and can_share
 
     def add(self, prefixes: Sequence[Prefix]) -> Iterator[None]:
         self._cache = DynamicCache(config=self._model.anatomy.config)

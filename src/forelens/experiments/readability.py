@@ -19,7 +19,7 @@ from forelens.experiments.effects import (
     effect_of,
     effect_rows,
 )
-from forelens.questions.grading import NUMBER, as_number, value_of
+from forelens.questions.quantities import NUMBER, as_number, value_of
 from forelens.records import JACOBIAN, LOGIT, OUTPUT, Verdict, Vocabulary
 from forelens.scoring.intervals import INCONCLUSIVE
 from forelens.scoring.positions import DonorGroups

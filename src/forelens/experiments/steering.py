@@ -157,7 +157,7 @@ def run_trials(run: "ExperimentRun", limit: int, only: Sequence[str]) -> None:
     design, seed = start_with_design(run, constants), run.study.seed
     # A question's first sample.
     traces = {trace.question_id: trace for trace in reversed(run.folder.read_traces())}
-    first = run.folder.read_questions()[: design.first_questions]
+    first = run.questions[: design.first_questions]
     thoughts = (t.ids[t.thought_start : t.thought_end] for t in (traces[q.id] for q in first))
     frequencies = WordFrequencies(words_of(run.chat.vocabulary), thoughts)
     if "norms" not in run.settings:

@@ -1,5 +1,7 @@
 """Whether what the Jacobian lens reads is used: `remove`, `plant` and `swap`, against controls."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -17,7 +19,7 @@ from forelens.experiments.effects import (
     joint_verdict,
     too_weak,
 )
-from forelens.questions.grading import is_correct, matches
+from forelens.questions.grading import grade
 from forelens.records import JACOBIAN, LOGIT, Question, Verdict
 from forelens.scoring.intervals import LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.settings import FORESIGHT_LAGS
@@ -143,17 +145,20 @@ def _plant(trials: Trials, rows: pd.DataFrame) -> None:
 
 def _swap(trials: Trials, rows: pd.DataFrame) -> None:
     questions = [trials.questions[each] for each in rows["question_id"]]
-    replies = [trials.reply(ids) for ids in rows["output_ids"]]
-    right = np.array(list(map(is_correct, replies, questions)), bool)
-    implied = [matches(r, q.swap_answer or "") for r, q in zip(replies, questions, strict=True)]
-    rows = rows.assign(right=right, follows=np.array(implied) & ~right)
+    replies = zip(rows["output_ids"], rows["ending"], questions, strict=True)
+    right, implied = zip(
+        *(_swap_grades(trials.reply(i), e == "stop", q) for i, e, q in replies), strict=True
+    )
+    rows = rows.assign(ungraded=[each is None for each in right], right=np.array(right, bool))
+    rows = rows.assign(follows=np.array(implied, bool) & ~rows["right"])
     tried = rows["question_id"].nunique()
     rows = rows[_unedited(rows, "right") == 1]
     kept = rows["question_id"].nunique()
     trials.counts["questions answered wrongly unedited, in swap"] = tried - kept
-    if cut := (rows["ending"] == "length").sum():
+    if ungraded := rows["ungraded"].sum():
         trials.notes.append(
-            f"In swap, {cut:,} of {len(rows):,} replies were cut short, and graded as they stood."
+            f"In swap, {ungraded:,} of {len(rows):,} replies commit to no single answer. They "
+            "neither follow the swap nor stay right."
         )
     trials.rows += effect_rows(
         SWAP,
@@ -170,6 +175,13 @@ def _swap(trials: Trials, rows: pd.DataFrame) -> None:
         return
     follows = by_direction(rows[rows["dose"] == 1], "follows", ["trial"])
     _add_verdicts(trials, SWAP, {"the share that follows it is": follows[JACOBIAN]}, follows)
+
+
+def _swap_grades(reply: str, is_whole: bool, question: Question) -> tuple[bool | None, bool | None]:
+    """Whether a reply gives the right answer, and whether it gives that which the swap implies."""
+    swapped = replace(question, answer=question.swap_answer, aliases=())
+    right, implied = (grade(reply, each, is_whole=is_whole).correct for each in (question, swapped))
+    return right, implied
 
 
 def _curves(rows: pd.DataFrame) -> pd.DataFrame:

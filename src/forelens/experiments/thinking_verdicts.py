@@ -20,7 +20,7 @@ from forelens.experiments.effects import (
     too_weak,
 )
 from forelens.experiments.readability import add_readability
-from forelens.questions.grading import is_correct
+from forelens.questions.grading import grade
 from forelens.records import JACOBIAN, LOGIT, Question, Verdict, Vocabulary
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW
 from forelens.scoring.verdicts import verdict_on, worded
@@ -31,6 +31,7 @@ MODES, REMOVAL = "modes", "removal"
 
 MODE_NAMES = {True: "thinking", False: "not thinking"}
 MARGIN = 0.1
+NO_ANSWER = "replies that commit to no single answer, and are not graded"
 
 _CLAIMS = (
     "Removing silent content hurts more when the model can't write its steps down",
@@ -49,19 +50,21 @@ _ACCURACY_CLAIMS = {
 def graded(
     rows: pd.DataFrame, questions: Mapping[str, Question], vocabulary: Vocabulary
 ) -> pd.DataFrame:
-    """`rows` with `cut_off`, and with `right`, for which only what follows the thought counts."""
+    """`rows` with `cut_off`, `ungraded` and `right`. Only what follows the thought counts."""
 
-    def right(row: pd.Series) -> bool:
+    def correct(row: pd.Series) -> bool | None:
         if pd.isna(row["answer_start"]):
-            return False
+            return None
         ids = row["output_ids"][int(row["answer_start"]) - len(row["prompt_ids"]) :]
-        reply = vocabulary.text(ids, keep_special=False)
-        return bool(is_correct(reply, questions[row["question_id"]]))
+        reply, question = vocabulary.text(ids, keep_special=False), questions[row["question_id"]]
+        return grade(reply, question, is_whole=row["ending"] == "stop").correct
 
+    grades = [correct(row) for _, row in rows.iterrows()]
     return rows.assign(
         condition=rows["thinking"].map(MODE_NAMES),
         cut_off=rows["answer_start"].isna() & (rows["ending"] == "length"),
-        right=np.array([right(row) for _, row in rows.iterrows()], bool),
+        ungraded=np.array([each is None for each in grades], bool),
+        right=np.array(grades, bool),
     )
 
 
@@ -97,12 +100,9 @@ def judge(trials: Trials) -> None:
 
 def _accuracy(trials: Trials, rows: pd.DataFrame) -> None:
     rows = rows.assign(length=rows["output_ids"].map(len))
-    answered = rows[~rows["cut_off"]]
+    answered = rows[~rows["ungraded"]]
     trials.counts["thoughts cut off, and not graded"] = rows["cut_off"].sum()
-    if unended := (answered["ending"] == "length").sum():
-        trials.notes.append(
-            f"The token budget ended {counted(unended, 'answer')}, graded as far as written."
-        )
+    trials.counts[NO_ANSWER] = (rows["ungraded"] & ~rows["cut_off"]).sum()
     trials.rows += effect_rows(
         "accuracy", answered, EffectColumn("right", "share right", share=True)
     )
@@ -117,9 +117,9 @@ def _accuracy(trials: Trials, rows: pd.DataFrame) -> None:
     gain = effect_of(right[True] - right[False], MARGIN, share=True)
     answer = gain.judge_difference()
     sentence = (
-        f"{_ACCURACY_CLAIMS[answer]}: of {counted(len(right), 'question')} whose thought was not "
-        f"cut off, it answers {right[True].sum():.0f} rightly with it and {right[False].sum():.0f} "
-        f"without, a difference in share of {worded(gain)}."
+        f"{_ACCURACY_CLAIMS[answer]}: of {counted(len(right), 'question')} graded in both modes, "
+        f"it answers {right[True].sum():.0f} rightly with it and {right[False].sum():.0f} without, "
+        f"a difference in share of {worded(gain)}."
     )
     trials.verdicts.append(verdict_on(gain, "accuracy", answer, sentence))
 
@@ -152,7 +152,7 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
     trials.notes.append(
         f"The removals were run on {counted(len(interaction), 'question')}, at "
         f"{counted(len(layers), 'layer')} of the band: {listed(list(map(str, layers)))}. There, a "
-        "thought that is cut off counts as not right, since an edit can cause that."
+        "reply with no answer counts as not right, since an edit can cause that."
     )
     if reason := weakness(unedited):
         trials.verdicts.append(_no_verdict(unedited, reason))
@@ -185,8 +185,8 @@ EXPERIMENT = Experiment(
     ),
     explanations={
         "accuracy": (
-            "How often the final answer is right in each mode. Thoughts that the token budget cut "
-            "off are left out."
+            "How often the final answer is right in each mode. Replies that were cut off or commit "
+            "to no answer, are left out."
         ),
         "length": "How much the model writes in each mode.",
         "readability": (

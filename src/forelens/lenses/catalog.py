@@ -4,6 +4,7 @@ Base, chat and distilled models share their shapes, so a wrong lens gives plausi
 lenses that need no fitting are those in this package and Neuronpedia's.
 """
 
+import json
 import re
 import shlex
 from collections import Counter
@@ -17,11 +18,12 @@ import torch
 from forelens.errors import LensError, RunError
 from forelens.lenses.files import RELEASED_NAME, load_lens
 from forelens.lenses.lens import FittedLens, Lens, LensSource, LogitLens, lens_kind, transported
-from forelens.model.model import Model, same_weights
+from forelens.model.identity import same_weights
+from forelens.model.model import Model
 from forelens.records import FUTURE, JACOBIAN, LOGIT, TEXT
 from forelens.scoring.readouts import BASELINES
 from forelens.seeds import stream
-from forelens.store.manifest import LensRecord, Manifest
+from forelens.store.manifest import OTHER_BEHAVIOUR, LensRecord, Manifest, same_behaviour
 
 # A lens may be called `text` in a run that has no future lens.
 RESERVED_NAMES = (LOGIT, *(name for name in BASELINES if name != TEXT))
@@ -233,6 +235,10 @@ def _verify(lens: FittedLens, model: Model) -> str:
     if not same_weights(str(lens.provenance["model_fingerprint"]), model.fingerprint):
         fitted_on = lens.provenance.get("model_id")
         raise _foreign(lens, f"it was fitted on other weights, those of {fitted_on}", model.name)
+    if not same_behaviour(
+        json.loads(lens.provenance.get("model_behaviour", "[]")), model.behaviour
+    ):
+        raise _foreign(lens, OTHER_BEHAVIOUR, model.name)
     return "weights"
 
 

@@ -18,7 +18,7 @@ from forelens.errors import (
 )
 from forelens.hub import local_path
 from forelens.seeds import stream
-from forelens.textfiles import json_records, read_text
+from forelens.textfiles import announced, json_records, read_text
 
 WIKITEXT = "hf://datasets/Salesforce/wikitext/wikitext-103-raw-v1/train-00000-of-00002.parquet"
 PIECE_CHARACTERS = 2000
@@ -91,4 +91,4 @@ def _rows(path: Path) -> Iterator[str]:
                 raise InputError(f"{path}, line {line} has no `text`. Each record needs one.")
             yield record["text"]
     else:
-        yield from read_text(path, CORPUS_FILE_BYTES, "corpus").text.split("\n")
+        yield from announced(read_text(path, CORPUS_FILE_BYTES, "corpus"), path).split("\n")

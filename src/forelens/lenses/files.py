@@ -101,16 +101,20 @@ def _from_torch(path: Path) -> FittedLens:
     stored = read_torch_file(path)
     provenance = _provenance(stored)
     _check_version(provenance.pop("format_version", FORMAT_VERSION), path)
+    name = ""
     if "jacobian_sum" in stored:
         count = provenance["n_prompts"] = stored["n_done"]
         matrices = {layer: total / count for layer, total in stored["jacobian_sum"].items()}
     elif "J" in stored:
         matrices = stored["J"]
     elif "parameters" in stored:
-        matrices = stored["parameters"]["jacobians"]
+        # The J++ authors' own format.
+        matrices, name = stored["parameters"]["jacobians"], "jpp"
     else:
         return _from_translators(stored, provenance, path)
-    return JacobianLens({int(layer): matrix for layer, matrix in matrices.items()}, provenance)
+    return JacobianLens(
+        {int(layer): matrix for layer, matrix in matrices.items()}, provenance, name
+    )
 
 
 def _from_translators(stored: dict[str, Any], provenance: dict[str, Any], path: Path) -> TunedLens:
@@ -137,6 +141,8 @@ def _provenance(stored: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for part in (stored, metadata, metadata.get("provenance"), stored.get("provenance")):
         found |= {str(name): value for name, value in (part or {}).items() if _is_plain(value)}
+    if isinstance(config := stored.get("config"), dict) and config.get("hf_model_name"):
+        found.setdefault("model_id", str(config["hf_model_name"]))
     if "model_name" in found:
         found.setdefault("model_id", found.pop("model_name"))
     return found

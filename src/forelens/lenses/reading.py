@@ -186,7 +186,9 @@ def read_states(
         paged = plan.layout is not None
         if paged:  # Two groups are in the cache at once.
             tokens = min(GROUP_STEPS * tokens, plan.affordable_tokens(model) // 3)
-        groups = list(_groups([len(ids) for ids in needed], done, tokens))
+        batched = model.anatomy.routes.longest_batched
+        lengths = [len(ids) if len(ids) <= batched else tokens for ids in needed]
+        groups = list(_groups(lengths, done, tokens))
         read = _through_pages if paged else _in_padded_batches
         for group, found in zip(
             groups, read(model, plan, needed, positions, groups, layers), strict=True

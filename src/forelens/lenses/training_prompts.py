@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from forelens.english import STOP_WORDS
 from forelens.errors import InputError
 from forelens.questions.question_set import load_questions
 from forelens.records import Question, Vocabulary
-from forelens.scoring.words import STOP_WORDS
 from forelens.seeds import stream
 
 PATTERNS = Path(__file__).with_suffix(".txt")

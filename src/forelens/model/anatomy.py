@@ -1,6 +1,8 @@
 """Where transformers keeps a model's blocks, final norm and head."""
 
 import copy
+import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -32,6 +34,8 @@ class Routes:
     cuda_graphs: bool = False
     gated_pre_norm: bool = False
     """Its blocks are laid out as Llama's, so they can be fused, and differentiated by formula."""
+    longest_batched: float = math.inf
+    """A longer text changes how every row of its batch is rotated, so it goes by itself."""
 
 
 _GATED_PRE_NORM = Routes(paged_cache=True, cuda_graphs=True, gated_pre_norm=True)
@@ -68,6 +72,27 @@ class Anatomy:
     def device(self) -> torch.device:
         """Where token ids go in."""
         return self.network.get_input_embeddings().weight.device
+
+    @property
+    def window(self) -> int | None:
+        """The sliding window, if any layer has one."""
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
+        return (
+            getattr(self.config, "sliding_window", None) if "sliding_attention" in kinds else None
+        )
+
+    @contextmanager
+    def with_window(self, tokens: int) -> Iterator[None]:
+        """Narrow any sliding window, so that a short probe reaches past it."""
+        holders = [self.config, *self.network.modules()]
+        wide = [(e, n) for e in holders if (n := vars(e).get("sliding_window") or 0) > tokens]
+        for holder, _ in wide:
+            holder.sliding_window = tokens
+        try:
+            yield
+        finally:
+            for holder, usual in wide:
+                holder.sliding_window = usual
 
     @contextmanager
     def hooked(self, layers: Iterable[int], hook: StateHook) -> Iterator[None]:
@@ -114,7 +139,11 @@ def _routes_for(config: Any) -> Routes:
     rotation = str(getattr(config, "rope_parameters", ""))
     # These turn a position by an angle that depends on the longest row of its batch.
     if any(kind in rotation for kind in ("dynamic", "longrope")):
-        return replace(routes, paged_cache=False, cuda_graphs=False)
+        # Dynamic scaling starts only beyond the context, which no text is let pass.
+        limits = re.findall(r"'original_max_position_embeddings': (\d+)", rotation)
+        limits += filter(None, [getattr(config, "original_max_position_embeddings", None)])
+        longest = min(map(int, limits), default=0) if "longrope" in rotation else math.inf
+        return replace(routes, paged_cache=False, cuda_graphs=False, longest_batched=longest)
     return routes
 
 

@@ -5,7 +5,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -118,8 +118,10 @@ class Chat:
         context: int | None,
         eos_ids: Iterable[int] = (),
         markers: Sequence[str] | None = None,
+        head_rows: int = 0,
     ) -> None:
-        self.tokenizer, self.context = tokenizer, context
+        """`head_rows` may be more than the tokens, where the model's head is padded."""
+        self.tokenizer, self.context, self.head_rows = tokenizer, context, head_rows
         self.markers = tuple(markers) if markers else None
         template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self._template = _TODAY.sub(lambda at: repr(PROMPT_DATE.strftime(at["format"])), template)
@@ -180,10 +182,19 @@ class Chat:
             )
         return ids
 
-    def turn_ids(self, question: Question, thinking: bool = True) -> list[int]:
-        """Ids of the question's turns as they stand, with no instruction added."""
-        prompt = self._render(question, thinking)
-        if self.reasoning == "native" and not thinking and not self._has_switch:
+    def turn_ids(
+        self,
+        question: Question,
+        thinking: bool = True,
+        options: Mapping[str, Any] | None = None,
+        begun: str = "",
+    ) -> list[int]:
+        """Ids of the question's turns as they stand, with no instruction added.
+
+        `options` go to the template. `begun` is the start of the reply, which is to be continued.
+        """
+        prompt = self._render(question, thinking, options or {}, begun)
+        if self.reasoning == "native" and not (thinking or self._has_switch or begun):
             prompt += self._empty_thought(prompt)
         return self.encode(prompt) if self._template else self.encode_document(prompt)
 
@@ -227,9 +238,13 @@ class Chat:
         )
 
     def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
-        """Whether the template has written the opening marker itself."""
-        tail = self.vocabulary.text(prompt_ids[-len(self.convention.opening) - 8 :])
-        return tail.rstrip().endswith(self.convention.opening)
+        """Whether the prompt ends inside a thought, which it may have begun to write."""
+        opening, closing = self.convention.opening, self.convention.closing
+        _, found, rest = self.vocabulary.text(prompt_ids).rpartition(opening)
+        # A control token after the marker means that it stood in an earlier turn.
+        controls = {token for token in prompt_ids if token in self.vocabulary.special}
+        ends = (closing, "\nAnswer:" * (not self._template), *map(self.vocabulary.label, controls))
+        return bool(found) and not any(end in rest for end in filter(None, ends))
 
     @cached_property
     def _user_tags(self) -> tuple[str, str]:
@@ -259,7 +274,8 @@ class Chat:
         else:
             end = 0
         marker = convention.before_answer.encode() or (closing if closed >= 0 else b"")
-        answered = text.find(marker, max(closed, 0))
+        # A model may close its thought, think on, and close it again.
+        answered = text.rfind(marker, max(closed, 0)) if marker else 0
         return start, end, token_after(marker, answered) if answered >= 0 else None
 
     def _empty_thought(self, prompt: str) -> str:
@@ -269,21 +285,24 @@ class Chat:
         opening = "" if opened else f"{convention.opening}\n"
         return convention.before_answer or f"{opening}\n{convention.closing}\n\n"
 
-    def _render(self, question: Question, thinking: bool) -> str:
+    def _render(
+        self, question: Question, thinking: bool, options: Mapping[str, Any] = {}, begun: str = ""
+    ) -> str:
         turns = [*question.history, ("user", question.text)]
         if not self._template:
             *earlier, last = (content for _, content in turns)
-            return "\n\n".join([*earlier, f"Question: {last}\nAnswer:"])
+            return "\n\n".join([*earlier, f"Question: {last}\nAnswer:{begun}"])
+        turns += [("assistant", begun)] if begun else []
+        # DeepSeek's name for the switch is `thinking`.
+        switches = {"enable_thinking": thinking, "thinking": thinking}
+        fixed = {"chat_template": self._template, "tokenize": False}
+        fixed |= {"add_generation_prompt": not begun, "continue_final_message": bool(begun)}
         try:
             return self.tokenizer.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=thinking,
-                thinking=thinking,  # DeepSeek's name for the switch.
+                **switches | dict(options) | fixed,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(
                 f"The model's chat template refuses question {question.id}: {error}. "
                 "Change its turns to suit the model."

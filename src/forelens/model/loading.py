@@ -11,7 +11,7 @@ import transformers
 
 from forelens.console import notify
 from forelens.errors import GIB, ModelError, SettingsError
-from forelens.hub import cached_commit, fetching
+from forelens.hub import cached_commit, fetching, refuse_foreign_path
 from forelens.model.chat import Chat
 from forelens.model.model import Model
 from forelens.model.placement import choose_device, choose_dtype, placement, room_for
@@ -95,7 +95,7 @@ def load_chat(
             "the model's own tokenizer."
         )
     context = getattr(text_config, "max_position_embeddings", None)
-    return Chat(tokenizer, context, eos if isinstance(eos, list) else [eos], markers)
+    return Chat(tokenizer, context, eos if isinstance(eos, list) else [eos], markers, rows)
 
 
 def model_name(model: ModelSource) -> str:
@@ -120,6 +120,7 @@ def _already_loaded(setting: str, actual: object, asked: object) -> SettingsErro
 
 
 def _load_config(name: str, options: dict[str, Any]) -> Any:
+    refuse_foreign_path(name, ModelError)
     with fetching(f"the model {name}", ModelError):
         config = transformers.AutoConfig.from_pretrained(name, **options)
     if config.is_encoder_decoder or any(

@@ -1,6 +1,5 @@
 """A loaded model, checked to be readable, with a fingerprint of its weights."""
 
-import hashlib
 import inspect
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,14 +14,13 @@ from forelens.model.anatomy import Anatomy
 from forelens.model.chat import Chat
 from forelens.model.device import rows_that_fit
 from forelens.model.head import Head, require_finite
+from forelens.model.identity import behaviour, weight_fingerprint
 from forelens.model.rewiring import Rewiring
 from forelens.seeds import stream
 from forelens.store.manifest import ModelRecord
 
 # cuDNN's kernel is left out, as it plans again for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-ELEMENTS_AT_ONCE = 2**24
 
 
 class Model:
@@ -43,6 +41,7 @@ class Model:
         self.device, self.dtype = self.anatomy.device, self.head.weight.dtype
         self.fingerprint = weight_fingerprint(self.anatomy)
         self._check_readable()
+        self.behaviour = behaviour(self)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.blocks} blocks, {self.dtype}, {self.device})"
@@ -79,6 +78,7 @@ class Model:
             dtype=str(self.dtype).removeprefix("torch."),
             device=str(self.device),
             reasoning=self.chat.reasoning,
+            behaviour=self.behaviour,
         )
 
     def probe_ids(self, length: int) -> list[int]:
@@ -127,25 +127,3 @@ class Model:
         require_finite(own)
         if not self.agree(self.head.logits(outputs[self.blocks - 1][0]), own):
             raise self.anatomy.refusal("its last block, norm and head don't give its own logits")
-
-
-def weight_fingerprint(anatomy: Anatomy) -> str:
-    """Digests of every weight's sign and of its value in bfloat16, joined by a dash.
-
-    Loading in float16 loses bits that bfloat16 keeps, so there the second part is empty.
-    """
-    weights = sorted(anatomy.decoder.named_parameters(), key=lambda item: item[0])
-    signs, values = hashlib.sha256(), hashlib.sha256()
-    for weight in [weight for _, weight in weights] + [anatomy.head.weight]:
-        matrix = torch.atleast_2d(weight).flatten(0, -2)
-        for rows in matrix.split(max(1, ELEMENTS_AT_ONCE // matrix.shape[1])):
-            bits = rows.bfloat16().view(torch.int16)
-            # Integer sums are exact, so they don't depend on the order of addition.
-            signs.update((bits >> 15).sum(1, dtype=torch.int32).cpu().numpy().tobytes())
-            values.update(bits.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
-    lossy = anatomy.head.weight.dtype == torch.float16
-    return f"{signs.hexdigest()[:16]}-{'' if lossy else values.hexdigest()[:16]}"
-
-
-def same_weights(first: str, second: str) -> bool:
-    return first.startswith(second) or second.startswith(first)

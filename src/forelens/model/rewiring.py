@@ -69,7 +69,7 @@ class FusedBlock(nn.Module):
         self.heads = config.num_attention_heads, config.num_key_value_heads
         # Other families ignore a window in their config, or apply it to some layers.
         windowed = config if config.model_type == "mistral" else attention
-        self.window = getattr(windowed, "sliding_window", None)
+        self.sliding_window = getattr(windowed, "sliding_window", None)
         self.rotates = getattr(attention, "use_rope", True)
         # Plain functions, as calling a module costs more than a small model's norm.
         self.before_attention = FusedNorm(block.input_layernorm).forward
@@ -95,7 +95,7 @@ class FusedBlock(nn.Module):
             cosine, sine = step.rotation = step.rotation or signed(position_embeddings, step.dtype)
             both = rotate_heads(both, cosine, sine, self.head_gains, heads, self.epsilon)
         queries, keys = both.split_with_sizes(self.heads, 1)
-        attended = step.attend(self.layer, queries, keys, values, self.scaling, self.window)
+        attended = step.attend(self.layer, queries, keys, values, self.scaling, self.sliding_window)
         states = self.attention_out(attended.to(states.dtype).view(len(states), 1, -1)).add_(states)
         return self.down(gated(self.gate_and_up(self.before_mlp(states)))).add_(states)
 

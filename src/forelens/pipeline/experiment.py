@@ -64,12 +64,9 @@ class ExperimentRun:
     ) -> None:
         for shards in folder.all_shards():
             shards.set_aside_torn()
-        self.folder, self.manifest, self.trials = (
-            folder,
-            folder.read_manifest(),
-            folder.trials(name),
-        )
         run = ScoredRun(folder)  # Refuses a run that is unfinished.
+        self.folder, self.manifest, self.trials = folder, run.manifest, folder.trials(name)
+        self.questions = run.questions
         self.scorecard, self.depth = score_run(run), run.depth
         self.reported = [q for q in run.distinct_questions if run.split[q.id] == REPORT]
         """The questions that trials may use. The others chose the layers."""
@@ -118,7 +115,7 @@ class ExperimentRun:
             ids = self._stored(part) | {question.id for question in questions}
             self.settings["questions"][part] = sorted(ids)
         experiments = self.manifest.experiments | {self._name: self.settings}
-        self.folder.write_manifest(replace(self.manifest, experiments=experiments))
+        self.folder.write_manifest(replace(self.folder.read_manifest(), experiments=experiments))
 
     def store(
         self,

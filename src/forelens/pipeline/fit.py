@@ -1,5 +1,6 @@
 """`forelens fit`: the one driver of every kind of fitted lens, and its checkpoint."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,6 +37,7 @@ from forelens.records import Trace
 from forelens.seeds import digest
 from forelens.settings import FIRST_POSITION, Study
 from forelens.store.folder import RunFolder
+from forelens.store.manifest import OTHER_BEHAVIOUR, same_behaviour
 from forelens.store.resume import refuse_changes, stored_trace_keys, would_mix
 from forelens.store.tables import exclusively, set_aside
 from forelens.traces.generating import with_defaults
@@ -156,11 +158,15 @@ class Fit:
         self.pool = self._held.enter_context(start_workers(study, self._model, self.chat))
         model, _ = describe(self.pool)
         self.checkpoint.require({"the kind of lens": self._kind} | model.identity)
+        begun_with = json.loads(stored.get("provenance", {}).get("model_behaviour", "[]"))
+        if not same_behaviour(begun_with, model.behaviour):
+            raise would_mix(OTHER_BEHAVIOUR, "Restore it, or use another --out.")
         self.blocks, self._model_identity = model.blocks, model.identity
         self.provenance |= {
             "model_id": _shareable(model.name),
             "model_revision": model.revision,
             "model_fingerprint": model.fingerprint,
+            "model_behaviour": json.dumps(model.behaviour),  # A .pt file keeps only plain values.
             "blocks": model.blocks,
             "dtype": model.dtype,
         }

@@ -1,9 +1,10 @@
 """Work out what a run has to do, and refuse what it can't, before any weights are loaded."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from forelens.lenses.catalog import resolve_lenses, shipped_file, with_stored_le
 from forelens.lenses.leakage import refuse_leakage
 from forelens.lenses.lens import Lens, LensSource
 from forelens.model.chat import Chat
-from forelens.questions.question_set import load_questions, split_halves, take_evenly
+from forelens.questions.question_set import questions_of, split_halves, take_evenly
 from forelens.records import FUTURE, TEXT, Question, Trace
 from forelens.scoring.positions import eligible_positions
 from forelens.settings import Study
@@ -32,6 +33,7 @@ from forelens.store.resume import (
 from forelens.store.tables import TRACE_KEY, to_records
 from forelens.traces.generating import with_defaults
 from forelens.traces.importing import import_traces
+from forelens.wording import counted
 
 # The tokens of thought in one shard of reading: enough to fill batches, and little to redo.
 SHARD_TOKENS = 16384
@@ -52,8 +54,25 @@ class Plan:
     """The imported traces that are not stored yet."""
     lenses: list[Lens]
     notes: list[str]
+    untaken: frozenset[str]
+    """The ids of stored questions whose request was never finished, and has been taken back."""
     adds_word_lists: bool
     """The folder has readings with no word list, and `lenses` has all that it takes to add them."""
+
+    def includes(self, trace: Trace) -> bool:
+        return _includes(self.study, self.untaken, trace)
+
+
+def _includes(study: Study, untaken: Set[str], trace: Trace) -> bool:
+    return trace.question_id not in untaken and (bool(study.traces) or trace.sample < study.samples)
+
+
+def without_untaken_lenses(earlier: Manifest, named: Sequence[Lens]) -> Manifest:
+    """A command that names its lenses takes back an unfinished one that it leaves out."""
+    unfinished = earlier.unfinished.lenses if earlier.unfinished else []
+    if untaken := set(unfinished) - {lens.name for lens in named}:
+        notify(f"Leaving out the unfinished lens {', '.join(sorted(untaken))}, and its readings.")
+    return replace(earlier, lenses=[lens for lens in earlier.lenses if lens.name not in untaken])
 
 
 def resumed_request(
@@ -81,34 +100,43 @@ def plan_run(
     if earlier is None:  # A model that is already loaded may bring its own.
         study = replace(study, markers=chat.markers)
     study = replace(study if study.traces else with_defaults(study, chat), lenses=())
-    study = study.with_positions(chat.reasoning)
+    study, untaken = study.with_positions(chat.reasoning), frozenset[str]()
     if earlier is not None:
-        study, asked = joined_study(earlier.study, study), len(questions)
-        questions = joined_questions(_stored_questions(folder, study, chat, questions), questions)
-        if len(questions) > asked:
-            notify(f"{folder.path} holds {len(questions) - asked} more questions, which are kept.")
+        study = joined_study(earlier.finished_part.study, study, bool(folder.readings.files()))
+        asked, stored = {q.id for q in questions}, _stored_questions(folder, study, chat, questions)
+        questions = joined_questions(stored, questions, bool(folder.trials("steering").files()))
+        if corrected := sum(old != new for old, new in zip(stored, questions, strict=False)):
+            notify(f"The answers of {counted(corrected, 'stored question')} are corrected.")
+        untaken = frozenset(earlier.unfinished.questions if earlier.unfinished else ()) - asked
+        if more := len(questions) - len(asked) - len(untaken):
+            notify(f"{folder.path} holds {more} more questions, which are kept.")
             if earlier.study.questions != study.questions:
                 source = Path(earlier.study.questions or "the built-in bank").name
                 notes = [*notes, f"Some of the questions came from {source}."]
         imported = _not_stored(folder, imported)
 
     done, samples = stored_trace_keys(folder), range(0 if study.traces else study.samples)
-    to_think = [(q, n) for q in questions for n in samples if (q.id, n) not in done]
+    active = [question for question in questions if question.id not in untaken]
+    to_think = [(q, n) for q in active for n in samples if (q.id, n) not in done]
     for question, _ in to_think:
         chat.prompt_ids(question)  # Refuses one that is too long.
     adds_word_lists = False
     if earlier is not None:
         unread = {lens.name for lens in earlier.lenses}
         if not (to_think or imported):
-            shards = missing_readings(folder, list(unread), study.reach)
+            shards = missing_readings(
+                folder, list(unread), study.reach, partial(_includes, study, untaken)
+            )
             unread = {name for shard in shards for name in shard.lenses}
         lenses = with_stored_lenses(earlier, lenses, unread)
         if folder.readings.lacking("top_words"):
             lenses, adds_word_lists = _with_all_lenses(earlier, lenses)
     split = split_halves(questions, study.seed)
     for lens in lenses:
-        refuse_leakage(lens, questions, split)
-    return Plan(study, earlier, questions, to_think, imported, list(lenses), notes, adds_word_lists)
+        refuse_leakage(lens, active, split)
+    return Plan(
+        study, earlier, questions, to_think, imported, list(lenses), notes, untaken, adds_word_lists
+    )
 
 
 def with_shipped_future_lens(plan: Plan) -> Plan:
@@ -137,18 +165,18 @@ def _questions_and_traces(
     study: Study, chat: Chat
 ) -> tuple[list[Question], list[Trace], list[str]]:
     """The questions asked for, their imported traces, and what reading them assumed."""
-    questions, notes = None, []
+    found, questions, notes = None, [], []
     if study.questions or not study.traces:
-        found = load_questions(study.questions, columns=study.columns, sheet=study.sheet)
+        found = questions_of(study)
         questions, notes = found.questions, found.notes
         if study.questions:
             roles = ", ".join(f"{role} from {column}" for role, column in found.mapping.items())
             notify(f"Read {len(questions):,} questions: {roles}.")
     traces: list[Trace] = []
     if study.traces:
-        imported = import_traces(study.traces, chat, questions)
+        imported = import_traces(study.traces, chat, found)
         questions, traces, notes = imported.questions, imported.traces, notes + imported.notes
-    taken = take_evenly(questions or [], study.limit)
+    taken = take_evenly(questions, study.limit)
     ids = {question.id for question in taken}
     return taken, [trace for trace in traces if trace.question_id in ids], notes
 
@@ -208,11 +236,13 @@ class ReadingShard(NamedTuple):
 
 
 def missing_readings(
-    folder: RunFolder, lenses: Sequence[str], reach: int
+    folder: RunFolder, lenses: Sequence[str], reach: int, is_wanted: Callable[[Trace], bool]
 ) -> Iterator[ReadingShard]:
-    """The traces that some lens has not read."""
+    """The wanted traces that some lens has not read."""
     done = stored_keys(folder.readings, [*TRACE_KEY, "lens"])
-    return shards_of(folder.traces.read(), lenses, lambda key: key not in done, reach)
+    for shard in shards_of(folder.traces.read(), lenses, lambda key: key not in done, reach):
+        if traces := list(filter(is_wanted, shard.traces)):
+            yield shard._replace(traces=traces)
 
 
 def shards_of(

@@ -21,6 +21,7 @@ from forelens.pipeline.plan import (
     plan_run,
     resumed_request,
     with_shipped_future_lens,
+    without_untaken_lenses,
 )
 from forelens.pipeline.thoughts import store_thoughts
 from forelens.pipeline.upgrade import add_word_lists
@@ -29,8 +30,8 @@ from forelens.report.results import Results, score_and_report
 from forelens.scoring.positions import read_positions
 from forelens.settings import Study
 from forelens.store.folder import RunFolder
-from forelens.store.manifest import Manifest
-from forelens.store.resume import drop_orphans, joined_manifest
+from forelens.store.manifest import Manifest, Unfinished
+from forelens.store.resume import drop_orphans, joined_manifest, stored_trace_keys
 from forelens.store.tables import TRACE_KEY, TRACES, to_table
 from forelens.store.updates import Update, store
 from forelens.workers.pool import Pool, Worker, chat_for, describe, library_versions, start_workers
@@ -50,8 +51,11 @@ def run_study(
     folder = RunFolder(out or default_folder(study))
     with folder.writing():
         earlier = earlier_run(folder)
-        takes_default_lenses = not (folder.started or "lenses" in study.stated())
+        names_lenses = "lenses" in study.stated()
+        takes_default_lenses = not (folder.started or names_lenses)
         study, lenses = resumed_request(folder, study, more_lenses, earlier)
+        if earlier is not None and names_lenses:
+            earlier = without_untaken_lenses(earlier, lenses)
         model = study.model if model is None else model
         chat = chat_for(study, model, tokenizer)
         plan = plan_run(folder, study, earlier, chat, lenses)
@@ -60,12 +64,16 @@ def run_study(
             notify(note)
         with start_workers(plan.study, model, chat, plan.lenses) as pool:
             manifest = _manifest(plan, pool)
-            folder.write_manifest(manifest)
+            folder.write_manifest(replace(manifest, unfinished=_additions(folder, plan, manifest)))
             folder.write_questions(plan.questions)
             folder.write_vocabulary(chat.vocabulary)
-            drop_orphans(folder)
+            drop_orphans(
+                folder, {*manifest.study.lenses, *manifest.text_baselines.values(), OUTPUT}
+            )
             _store_traces(folder, pool, plan)
             _store_readings(folder, pool, plan, manifest)
+        untaken = Unfinished(manifest.study.samples, sorted(plan.untaken), [])
+        folder.write_manifest(replace(manifest, unfinished=untaken if plan.untaken else None))
         return score_and_report(folder, manifest.study)
 
 
@@ -96,10 +104,24 @@ def _manifest(plan: Plan, pool: Pool[Worker]) -> Manifest:
     return replace(manifest, study=replace(plan.study, lenses=names, dtype=model.dtype))
 
 
+def _additions(folder: RunFolder, plan: Plan, manifest: Manifest) -> Unfinished | None:
+    """What this command adds to a finished run, which stays as it is until all of that is done."""
+    if plan.earlier is None or not (folder.was_scored and folder.readings.files()):
+        return None
+    before, finished = plan.earlier.unfinished, plan.earlier.finished_part
+    questions = {id_ for id_, _ in stored_trace_keys(folder)}
+    questions -= set(before.questions if before else ())
+    return Unfinished(
+        finished.study.samples,
+        [question.id for question in plan.questions if question.id not in questions],
+        [name for name in manifest.study.lenses if name not in finished.study.lenses],
+    )
+
+
 def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
     with folder.traces.appending() as appender:
         appender.append(to_table(plan.imported, TRACES))
-    done = len(plan.questions) * plan.study.samples - len(plan.to_think)
+    done = (len(plan.questions) - len(plan.untaken)) * plan.study.samples - len(plan.to_think)
     store_thoughts(folder, pool, plan.study, plan.to_think, done)
 
 
@@ -108,7 +130,7 @@ def _store_readings(folder: RunFolder, pool: Pool[Worker], plan: Plan, manifest:
     read = partial(pool.map, partial(_read, manifest.study, manifest.text_baselines))
     if plan.adds_word_lists:
         add_word_lists(folder, names, reach, read)
-    missing = partial(missing_readings, folder, names, reach)
+    missing = partial(missing_readings, folder, names, reach, plan.includes)
     due = {trace.key for shard in missing() for trace in shard.traces}
     store("Reading", folder.readings, TRACE_KEY, due, map(Update, read(missing())))
 

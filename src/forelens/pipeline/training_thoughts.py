@@ -44,7 +44,7 @@ def imported(
     chat: Chat, sources: Sequence[str], questions: str | Path | None, tokens: int
 ) -> TrainingThoughts:
     """Of a run's folder, only the `select` half is taken."""
-    given = None if questions is None else load_questions(questions).questions
+    given = None if questions is None else load_questions(questions)
     found = import_traces(sources, chat, given)
     for note in found.notes:
         notify(note)

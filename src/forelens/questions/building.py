@@ -11,7 +11,8 @@ from typing import Any
 
 from forelens.errors import QUESTION_CHARACTERS, InputError
 from forelens.questions.columns import Roles
-from forelens.questions.grading import as_number, last_box
+from forelens.questions.commitment import last_box
+from forelens.questions.quantities import as_number
 from forelens.records import ALL_KINDS, Question
 from forelens.seeds import stream
 from forelens.textfiles import (
@@ -212,6 +213,12 @@ def read_options(values: Mapping[str, Any], question: str) -> Options | None:
         raise CellError(
             "there is only one option. Separate options with |, or pass --choices-column none."
         )
+    # Some files letter their options themselves, as in "A)15".
+    lettered = zip(ascii_uppercase, texts, strict=False)
+    own = [re.fullmatch(rf"(?is)\(?{letter}\s?[).:]\s*(.+)", text) for letter, text in lettered]
+    if all(own):
+        answer = ascii_uppercase[texts.index(answer)] if answer in texts else answer
+        texts = [each[1] for each in filter(None, own)]
     layout = "columns" if "options" in values else "list"
     if layout == "list" and not labels and isinstance(answer, int | float | JsonNumber):
         layout = "list and number"

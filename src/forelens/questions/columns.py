@@ -19,11 +19,12 @@ _NAMES = {
         "answer answer.value answer_key correct_answer final_answer gold_answer expected_answer",
         "answers answers.text ground_truth reward_model.ground_truth gold target expected",
         "label a",
+        "correct correct_option",
     ),
     "id": ("id", "question_id unique_id custom_id qid uid"),
     "kind": ("kind", "category", "subject", "type question_type", "topic"),
     "choices": ("choices choices.text question.choices options",),
-    "context": ("context context.sentences passage",),
+    "context": ("context context.sentences passage", "body story paragraph article"),
     "aliases": ("aliases answer.aliases",),
     "solution": ("solution",),
     "answer_index": ("answer_index",),
@@ -141,6 +142,8 @@ def _recognised(role: str, names: list[str], rows: Sequence[Row], path: Path) ->
 
 def _can_serve(role: str, name: str, rows: Sequence[Row]) -> bool:
     values = (row.cells[name] for row in rows if not is_blank(row.cells.get(name)))
+    if folded(name) == "correct":  # True and false there are somebody's grades.
+        return any(str(value).lower() not in ("true", "false") for value in values)
     # A "problem" column of numbers is an index.
     return any(role != "question" or not re.fullmatch(r"[\d. ]+", str(value)) for value in values)
 

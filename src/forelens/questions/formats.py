@@ -29,6 +29,7 @@ from forelens.textfiles import (
     Row,
     as_text,
     flattened,
+    guess_note,
     json_values,
     read_text,
     require_object,
@@ -56,7 +57,9 @@ _UNCOMPUTED_CELL = re.compile(
 _DATE = datetime.date | datetime.time | datetime.timedelta
 
 
-def read_rows(path: Path, sheet: str | None, named: Mapping[str, str], notes: Notes) -> list[Row]:
+def read_rows(
+    path: Path, sheet: str | None, encoding: str | None, named: Mapping[str, str], notes: Notes
+) -> list[Row]:
     check_file(path, QUESTION_FILE_BYTES, _WHAT)
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
@@ -69,16 +72,20 @@ def read_rows(path: Path, sheet: str | None, named: Mapping[str, str], notes: No
         raise InputError(f"{path} is not a workbook, so it has no sheets. Leave out --sheet.")
     if suffix == ".parquet":
         return parquet_rows(path)
-    text, encoding = read_text(path, QUESTION_FILE_BYTES, _WHAT)
-    if not encoding.startswith("utf") and not text.isascii():
-        notes.add(f"Decoded as {encoding}. If letters look wrong, save the file as UTF-8.")
+    text, _ = decoded = read_text(path, QUESTION_FILE_BYTES, _WHAT, encoding)
+    if encoding is None and (guess := guess_note(decoded)):
+        notes.add(f"{guess} If that looks wrong, give --encoding.")
     if suffix in _JSON or _JSON_START.match(text):
         return json_rows(text, named, path, notes)
     separator, score = best_separator(text, _TABLES.get(suffix, "\t"), named)
     # Spreadsheets also save tables as .txt, and their answers must not become part of a question.
     if suffix in _TABLES or score > 1 or re.search(r"\S\t+\S", text):
-        grid = split_cells(text, separator if suffix in _TABLES or score else "\t", path)
-        return grid_rows(grid, named, path, notes)
+        separator, typed = separator if suffix in _TABLES or score else "\t", numbered_lines(text)
+        rows, line_at = (
+            grid_rows(split_cells(text, separator, path), named, path, notes),
+            dict(typed),
+        )
+        return [row._replace(separator=separator, line=line_at[row.place]) for row in rows]
     notes.add("Each line was read as one question.")
     lines = numbered_lines(text)
     if header_score([lines[0][1]], {}):

@@ -1,242 +1,322 @@
-"""Grade a reply: find the last answer that it states, and compare that with the gold answer."""
+"""Grade a reply: find the answer that it commits to, and then compare that with the gold.
+
+The gold says only which form of answer to look for: an option, yes or no, a number, a formula, or
+words. A reply that commits to no single answer of that form is ungraded, and never wrong.
+"""
 
 import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from string import ascii_uppercase
-from typing import Literal
+from typing import NamedTuple
 
-from forelens.records import Question
+from forelens.english import STOP_WORDS, stem
+from forelens.questions.commitment import Statement, find_statement, focus_of, words
+from forelens.questions.quantities import (
+    NUMBER,
+    same_formula,
+    same_number,
+    undecorated,
+    value_of,
+)
+from forelens.records import Question, Trace, Vocabulary
 
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
 _ARTICLES = ("a", "an", "the")
-_FORMULA = re.compile(r"[\\^_{}=+<>]|^[(\[]|^[\W\d]*$")
-_PERCENT = re.compile(r" ?(?:\\?%|per ?cent)")
-_RESULT_CUE = re.compile(r"(?:=|\b(?:is|equals|get))[ :]*$")
+_TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
+_FORMULA = re.compile(
+    r"[\\^_{}=<>√π]|\w ?[+*] ?\w|\d ?[-/] ?[a-z]\b|\bpi\b|^[(\[]|^[\W\d]*$|^\d+[a-z]$"
+)
+_LETTERED_OPTION = re.compile(r"(?:^|\s)\(?([A-Z])[.)] +(.+?)(?=\s+\(?[A-Z][.)] |$)", re.MULTILINE)
 _LETTER = re.compile(
-    r"^\(?([A-Z])(?=[).:,]|$| is\b| -)"
-    r"|\(([A-Z])\)|\b(?:[Oo]ption|[Cc]hoice|is) ([A-Z])\b"
+    r"^\W*([A-Z])(?=[^\w' ]|$| (?:is|or|and|because|since)\b| [-–—(])"
+    r"|[(\[]([A-Z])[)\]]|(?<=\s)([A-Z])[.)] \S|\*\*([A-Z])\b(?! [a-z])"
+    r"|\b(?:[Oo]ptions?|[Cc]hoices?|[Ll]etter|is|be|or|and):? \"?([A-Z])\b(?! [a-z]{3})"
+    r"|\b(?:[Oo]ption|[Cc]hoice) ([A-Z])\b"
+)
+# What follows these explains the answer, or sets something else beside it.
+_DIGRESSION = re.compile(
+    r",? (?:because|since|although|though|whereas|while|unlike|rather than|instead of"
+    r"|as opposed to|compared (?:to|with)|followed by)\b.*|, as .*",
+    re.IGNORECASE,
+)
+_DENIED = re.compile(
+    r"(?:\b(?:not|never|neither|nor|no longer)|n['’]t) (?!only\b).*?(?=[,;:(—]| but\b|$)", re.I
+)
+_RELATIVE = re.compile(r"(?<=\*\*),? (?:which|who|where|located|an?|near)\b[^*]*$")
+_RESULT_CUE = re.compile(
+    r"(?:\b(?:is|are|was|were|be|equals?|gets?|gives?|leaves?|total of))[ :]*$"
 )
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BRACE = re.compile(r"\\.|[{}]")
-# Models also write "####" before headings, so it must precede a bare number or end the reply.
-_MARKER = re.compile(
-    r"\banswer(?: to [^.?!\n]{1,200}?)? (?:is|would be|should be|must be)\b:?"
-    r"(?! (?:correct|incorrect|wrong|not)\b)"
-    r"|\banswer\s*[:=]|^#* *(?:final )?answer *$"
-    r"|####(?= *[-$]*\d[\d,.]* *$|[^\n#]{1,200}\Z)",
-    re.IGNORECASE | re.MULTILINE,
-)
-_SENTENCE_BREAK = re.compile(
-    r"\n|(?<=[。！？])|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|Mt)\.)\s+"
-)
-_COURTESY = re.compile(r"\b(?:hope (?:this|that)|let me know|feel free)\b", re.IGNORECASE)
-_REASON = re.compile(r",? (?:because|since) |, (?:as|which) ")
-_LAYOUT = re.compile(r"\*\*|`|\\[\[\]()]|\$\$")
 
-_UNITS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORD_VALUES = {word: value for value, word in enumerate(_UNITS.split())} | {
-    word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)
-}
+class Grade(NamedTuple):
+    """Both are None for a reply that commits to no single answer."""
 
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100}"
-# The lookarounds pass over digits that are part of a name or a formula: CO2, x^2, 2\sqrt{2}.
-NUMBER = re.compile(
-    rf"(?<![A-Za-z\d.^_{{/])(?P<minus>(?<!\))-)?(?P<digits>(?>{_DECIMAL}))"
-    r"(?:/(?P<divisor>[1-9]\d{0,99}))?+(?![\d^\\/])"
-    rf"|\b(?P<words>(?:{_TENS.replace(' ', '|')})[- ](?:{'|'.join(_UNITS.split()[1:10])})"
-    rf"|{'|'.join(_WORD_VALUES)})\b(?![- ](?:hundred|thousand|million))",
-    re.IGNORECASE | re.ASCII,
-)
-_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\s*(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
-_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_DECORATION = re.compile(r"\^\{?\\circ\}?|\\(?:left|right)\b|\\[!,; ]|\\?[$%]|[°€£]")
+    stated: str | None = None
+    correct: bool | None = None
+    """Also None for a question with no gold answer."""
 
 
-@dataclass(frozen=True)
-class Statement:
-    """The words in which a reply gives its answer."""
+def grade(reply: str, question: Question, *, is_whole: bool = True) -> Grade:
+    """`reply` is the text after the thought, or all of it in prompted reasoning."""
+    golds = [each for each in (question.answer, *question.aliases) if each]
+    form = _form_of(question)
+    statement = find_statement(reply, form.asked, form.is_in, is_whole=is_whole)
+    if statement is None:
+        return Grade()
+    found = form.grade(statement, golds)
+    # An alias may be of another form, as "a dozen" is of 12.
+    for alias in golds[1:] if not found.correct and not question.choices else ():
+        if type(other := _form_of(replace(question, answer=alias))) is not type(form):
+            again = other.grade(statement, [alias]) if other.is_in(statement) else Grade()
+            found = again if again.correct else found
+    return found if golds else Grade(found.stated)
 
-    text: str
-    form: Literal["boxed", "announced", "sentence"]
-    """In a box, after words such as "the answer is", or neither."""
 
-
-def is_correct(reply: str, question: Question) -> bool | None:
-    """Grade `reply`: the text after the thought, or all of it in prompted reasoning.
-
-    None if the question has no gold answer.
-    """
-    if question.answer is None:
+def reply_of(trace: Trace, vocabulary: Vocabulary) -> str | None:
+    """What the model wrote after its thought. None if it never got there."""
+    if trace.answer_start is None:
         return None
+    return vocabulary.text(trace.ids[trace.answer_start :], keep_special=False).strip()
+
+
+def grade_trace(trace: Trace, question: Question, vocabulary: Vocabulary) -> Grade:
+    reply = reply_of(trace, vocabulary)
+    return Grade() if reply is None else grade(reply, question, is_whole=trace.ending == "stop")
+
+
+def _form_of(question: Question) -> "_Words":
+    gold, asked = question.answer or "", question.text
     if question.choices:
-        return _chosen_letter(reply, question.choices) == question.answer
-    golds = (question.answer, *question.aliases)
-    return any(_states(reply, gold, asked=question.text) for gold in golds)
+        options = dict(zip(ascii_uppercase, question.choices, strict=False))
+        return _Option(asked.rpartition("\n\nA. ")[0] or asked, options)
+    if letter := re.fullmatch(r"\(?([A-Z])[).]?", gold):
+        options = dict(_LETTERED_OPTION.findall(asked))
+        if letter[1] in options and len(options) > 1:
+            return _Option(_LETTERED_OPTION.sub("", asked), options)
+    if gold.casefold().rstrip(".") in _TRUTHS:
+        return _Truth(asked)
+    if NUMBER.fullmatch(undecorated(gold)):
+        return _Number(asked)
+    return _Formula(asked) if gold and _FORMULA.search(undecorated(gold)) else _Words(asked)
 
 
-def matches(reply: str, answer: str, aliases: Sequence[str] = ()) -> bool:
-    """Whether the last answer that `reply` states is `answer` or one of its `aliases`."""
-    return any(_states(reply, gold, asked="") for gold in (answer, *aliases))
+def _asserted(statement: Statement) -> str:
+    """What a statement says is so, without what it denies, or goes on to explain."""
+    text = _RELATIVE.sub("", statement.text)
+    text = re.sub(r"^\W*(?:Since|Because|Although|Though|While|Unlike) [^,]*, ", "", text)
+    return _DENIED.sub("", _DIGRESSION.sub("", undecorated(text))).strip()
 
 
-def _states(reply: str, gold: str, asked: str) -> bool:
-    if (number := as_number(gold)) is not None:
-        said = _stated_number(reply, asked)
-        # A workbook stores the 75% that it shows as 0.75.
-        return said == number or (said == 100 * number and said in _percentages(reply))
-    stated = _final_statement(reply).text
-    if _FORMULA.search(undecorated(gold)):
-        result = re.split(r"=|\bis\b", stated)[-1]
-        return _compact(gold) in (_compact(stated), _compact(result))
-    if re.fullmatch("[A-Z]", gold):
-        return _letters_in(stated) == {gold}
-    return _affirms(stated, gold)
+@dataclass
+class _Words:
+    """The form of an answer in words. The other forms override what differs."""
 
+    asked: str
 
-def _percentages(reply: str) -> set[Fraction]:
-    return {value_of(n) for n in NUMBER.finditer(reply) if _PERCENT.match(reply, n.end())}
+    def is_in(self, statement: Statement) -> bool:
+        """Whether it holds more than the question, or picks from what the question offers."""
+        said = set(words(statement.plain))
+        offers = re.search(r"\bor\b|odd one|which of|among", self.asked, re.IGNORECASE)
+        given = set() if offers or statement.is_announced else {*words(self.asked), *STOP_WORDS}
+        return bool(
+            said - given - {"is", "a", "an", "to", "of", "in", "as", "so", "it", "answer"}
+        ) or (statement.is_announced and len(said) == 1)
 
+    def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
+        text = re.sub(r" than .*", "", _asserted(statement)).replace("**", "")
+        news = [each for each in statement.bold if set(words(each)) - set(words(self.asked))]
+        stated = (news[0] if len(news) == 1 else undecorated(statement.plain)).strip(' ."')
+        is_right = any(self._names(text, gold) for gold in golds)
+        if hedge := re.search(
+            r"((?:\w+ ){0,2}\w+)(?<!,) or (?:maybe |perhaps )?((?:\w+ ?){1,3})", text
+        ):
+            sides = [any(self._names(side, gold) for gold in golds) for side in hedge.groups()]
+            is_question_s = set(words(hedge[0])) <= set(words(self.asked))
+            if (
+                sides.count(True) == 1 or (len(words(text)) <= 6 and not any(sides))
+            ) and not is_question_s:
+                return Grade()
+        if statement.opening and not is_right:
+            opening = self.grade(Statement(statement.opening), golds)
+            return opening if opening.correct else Grade(stated, False)
+        return Grade(stated, is_right)
 
-def _final_statement(reply: str) -> Statement:
-    return announced_answer(reply) or Statement("".join(assertions(reply)[-1:]), "sentence")
-
-
-def _stated_number(reply: str, asked: str) -> Fraction | None:
-    statement = _final_statement(reply)
-    result = undecorated(statement.text).rpartition("=")[2].strip()
-    if statement.form == "boxed":
-        return as_number(re.sub(r"(?<=\d)\s+[A-Za-z ]+$", "", result))
-    if statement.form == "announced":
-        first = NUMBER.search(result)
-        return value_of(first) if first else None
-    for sentence in map(undecorated, reversed(assertions(reply))):
-        if numbers := list(NUMBER.finditer(sentence)):
-            return _conclusion(numbers, asked)
-    return None
-
-
-def _conclusion(numbers: list[re.Match[str]], asked: str) -> Fraction:
-    """The result among a sentence's numbers, some of which may only repeat the question."""
-    given = {value_of(number) for number in NUMBER.finditer(undecorated(asked))}
-
-    def weight(number: re.Match[str]) -> tuple[bool, bool, bool, int]:
-        start = number.start()
-        cued = _RESULT_CUE.search(number.string, max(start - 12, 0), start) is not None
-        # "One" is more often a pronoun or an article than a result.
-        return number.group().lower() != "one", cued, value_of(number) not in given, start
-
-    return value_of(max(numbers, key=weight))
-
-
-def _chosen_letter(reply: str, choices: Sequence[str]) -> str | None:
-    """The one option that the reply names, by its letter or else by its text."""
-    options = dict(zip(ascii_uppercase, choices, strict=False))
-    named = _letters_in(_final_statement(reply).text) & options.keys()
-    if not named:
-        said = {letter: text for letter, text in options.items() if matches(reply, text)}
-        # "New York City" also mentions the option "New York".
-        named = {
-            letter
-            for letter, text in said.items()
-            if not any(text != other and text in other for other in said.values())
+    def _names(self, text: str, gold: str) -> bool:
+        wanted, said = words(undecorated(gold)), words(text)
+        if len(wanted) > 1 and wanted[0] in _ARTICLES:
+            del wanted[0]
+        if not wanted or re.search(r"[+#]$", gold):
+            return gold.casefold() in text.casefold()
+        if len(gold) <= 2 and gold[0].isupper():  # The symbol I is no pronoun, nor He.
+            return (
+                re.search(rf"(?<!\w){re.escape(gold)}(?!\w)(?<!^{re.escape(gold)}(?= [a-z]))", text)
+                is not None
+                or said == wanted
+            )
+        # CO_2 is CO2, and a bee hive a beehive.
+        joined = "".join(wanted)
+        runs = {
+            "".join(said[n : n + size])
+            for n in range(len(said))
+            for size in range(1, len(wanted) + 2)
         }
-    return named.pop() if len(named) == 1 else None
+        forms = {f"{joined}s", f"{joined}es", joined.removesuffix("s")} if gold.islower() else set()
+        if runs & ({joined} | (forms - set(words(self.asked)))):
+            return True
+        # A person may go by surname alone, or have a middle name.
+        if len(wanted) > 1 and gold[0].isupper() and re.search(r"(?i)\bwho\b", self.asked):
+            before = re.search(rf"(?:([A-Z]\w+) )?(?i:{re.escape(gold.split()[-1])})\b", text)
+            return before is not None and (not before[1] or bool({*wanted[:-1]} & {*said}))
+        return False
 
 
-def _letters_in(statement: str) -> set[str]:
-    """The letters that `statement` gives as answers, unlike the A of "A good guess"."""
-    text = undecorated(statement)
-    if len(text.strip("().")) == 1:
-        text = text.upper()
-    return {"".join(groups) for groups in _LETTER.findall(text)}
+class _Truth(_Words):
+    def is_in(self, statement: Statement) -> bool:
+        return bool(self._said(statement))
+
+    def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
+        said = self._said(statement)
+        if len({_TRUTHS[each] for each in said}) != 1:
+            return Grade()
+        return Grade(
+            said[0], any(_TRUTHS.get(g.casefold().rstrip(".")) == _TRUTHS[said[0]] for g in golds)
+        )
+
+    @staticmethod
+    def _said(statement: Statement) -> list[str]:
+        """A "no" that stands alone, unlike that of "no doubt"."""
+        text = re.sub(
+            r"(?:\bnot|n't) (true|false)", lambda m: str(m[1] == "false"), statement.plain.lower()
+        )
+        return re.findall(r"\b(?:yes|true|false|no(?=[^\w ]|$| or\b| [-–—(]| because))(?!\w)", text)
 
 
-def _affirms(statement: str, gold: str) -> bool:
-    """Whether `gold` is in `statement` as whole words, and not just after "not"."""
-    wanted = _words(gold)
-    if len(wanted) > 1 and wanted[0] in _ARTICLES:
-        del wanted[0]
-    denial = "".join(f"(?<! not {article})" for article in _ARTICLES) + "(?<! not)"
-    pattern = f"{denial} {' '.join(wanted)} "
-    return re.search(pattern, f" {' '.join(_words(statement))} ") is not None
+class _Number(_Words):
+    def is_in(self, statement: Statement) -> bool:
+        is_formula = statement.is_announced and re.search(r"\d|\\", statement.plain)
+        return bool(self._numbers(_asserted(statement)) or is_formula)
+
+    def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
+        text = _asserted(statement)
+        result = re.split("=|≈|\\\\approx", text)[-1].replace("**", "").strip(" .")
+        if re.search(r"\\[a-z]|\d\^|[√π]", NUMBER.sub("0", result).replace("0^", "1^")) and (
+            statement.is_announced
+        ):
+            return Grade(result, any(same_formula(result, gold) for gold in golds))
+        if (number := self.chosen(statement)) is None:
+            return Grade()
+        wanted = filter(None, (NUMBER.fullmatch(undecorated(gold)) for gold in golds))
+        return Grade(number[0], any(same_number(number, gold, self.asked) for gold in wanted))
+
+    def chosen(self, statement: Statement) -> re.Match[str] | None:
+        """The result among a statement's numbers, some of which may only repeat the question."""
+        text, focus = _asserted(statement), focus_of(self.asked)
+        given = {value_of(each) for each in NUMBER.finditer(undecorated(self.asked))}
+        numbers = self._numbers(text)
+
+        def merit(number: re.Match[str]) -> tuple[int, ...]:
+            before, after = text[: number.start()], text[number.end() :]
+            is_operand = re.match(r" ?[-+*/×x÷=] ?[\d(]| ?=", after) or re.search(
+                r"[\d)] ?[-+*/×x÷] ?$", before
+            )
+            is_cued = _RESULT_CUE.search(before[-24:].replace("*", "")) or before.rstrip(
+                " *"
+            ).endswith(("=", "≈"))
+            counts_focus = bool(focus & set(map(stem, words(after)[:2])))
+            is_new = value_of(number) not in given
+            return (
+                not is_operand,
+                before.count("**") % 2 and is_new,
+                before.count("(") <= before.count(")"),
+                "year" not in focus or len(number[0]) == 4,
+                number[0].lower() != "one" or counts_focus,  # It is more often a pronoun.
+                2 * is_new + bool(is_cued) + 1.5 * counts_focus + before.count("**") % 2,
+                number.start() if "=" in before else -number.start(),
+            )
+
+        best = max(numbers, key=merit, default=None)
+        for first, second in pairwise(numbers):
+            joint = text[first.end() : second.start()].replace("*", "")
+            is_range = joint in (" and ", " to ") and re.search(
+                r"(between|from) $", text[: first.start()]
+            )
+            is_hedge = is_range or re.fullmatch(r",? or (?:maybe |perhaps )?|[-–]| to ", joint)
+            differ = value_of(first) != value_of(second) and not (
+                first["percent"] or second["percent"]
+            )
+            is_rounding = abs(value_of(first) - value_of(second)) < abs(value_of(first)) / 100
+            if best in (first, second) and is_hedge and differ and not (is_rounding or "=" in text):
+                return None
+        return best
+
+    @staticmethod
+    def _numbers(text: str) -> list[re.Match[str]]:
+        return list(NUMBER.finditer(text))
 
 
-def _words(text: str) -> list[str]:
-    letters = unicodedata.normalize("NFKD", undecorated(text)).casefold()
-    return _WORD.findall(re.sub("[\u0300-\u036f]", "", letters))
+class _Formula(_Words):
+    def is_in(self, statement: Statement) -> bool:
+        return statement.is_announced or bool(re.search(r"[\d\\=^√π$]", statement.text))
+
+    def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
+        text = _DIGRESSION.sub("", statement.bold[-1] if statement.bold else statement.plain)
+        inline = re.findall(r"\$([^$]+)\$", text)
+        stated = inline[-1] if inline else re.split(r"\b(?:is|are|equals|get)\b:?", text)[-1]
+        stated = stated.strip(" .")
+        readings = (stated, stated.rpartition("=")[2])
+        return Grade(
+            stated, any(same_formula(r, gold) for gold in golds for r in dict.fromkeys(readings))
+        )
 
 
-def _compact(formula: str) -> str:
-    return re.sub(r"\s|\.$", "", re.sub(r"\\[dt]frac", r"\\frac", undecorated(formula)))
+@dataclass
+class _Option(_Words):
+    options: dict[str, str]
 
+    def is_in(self, statement: Statement) -> bool:
+        if self._by_letter(statement) or self._by_text(statement):
+            return True
+        # It may still commit to something that is no option.
+        if all(NUMBER.fullmatch(undecorated(text)) for text in self.options.values()):
+            return _Number(self.asked).is_in(statement)
+        return statement.is_announced and super().is_in(statement)
 
-def announced_answer(reply: str) -> Statement | None:
-    """The last answer that `reply` boxes or announces."""
-    reply = _LAYOUT.sub("", reply).strip()
-    box_start, box = last_box(reply) or (-1, "")
-    for marker in reversed(list(_MARKER.finditer(reply, box_start + 1))):
-        sentence = _first_sentence(reply[marker.end() :])
-        if sentence and not sentence.endswith(":"):
-            return Statement(sentence, "announced")
-    return Statement(box, "boxed") if box else None
+    def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
+        letters, texts = self._by_letter(statement), self._by_text(statement)
+        is_bare = len(words(statement.plain)) <= 1 + max(
+            len(words(t)) for t in self.options.values()
+        )
+        if len(letters or texts) > 1 or (is_bare and letters and texts and letters != texts):
+            return Grade()
+        stated = next(iter(letters or texts), undecorated(statement.plain).strip(" ."))
+        return Grade(stated, any(gold.strip("().") == stated for gold in golds[:1]))
 
+    def _by_letter(self, statement: Statement) -> set[str]:
+        text = _asserted(statement)
+        if len(text.strip("*()[]. ")) == 1:
+            text = text.upper()
+        # A letter that is said to be wrong is not chosen.
+        if re.search(r"\b(?:is|are) (?:incorrect|wrong|not\b)|: Incorrect", statement.plain) and (
+            not statement.is_announced
+        ):
+            return set()
+        # The full stop of "B. Option A is ..." ends no sentence, as that of an initial wouldn't.
+        text = re.sub(r"(?<=\b[A-Z])\. (?=(?:Option|Choice|The|This|It)\b).*", "", text)
+        return {"".join(groups) for groups in _LETTER.findall(text)} & self.options.keys()
 
-def assertions(reply: str) -> list[str]:
-    """The sentences of `reply`, without questions and closing courtesies."""
-    sentences = (part.strip() for part in _SENTENCE_BREAK.split(_LAYOUT.sub("", reply)))
-    return [
-        sentence
-        for sentence in sentences
-        if re.search(r"\w", sentence)
-        and not sentence.endswith(("?", "？"))
-        and not _COURTESY.search(sentence)
-    ]
+    def _by_text(self, statement: Statement) -> set[str]:
+        number, text = _Number(self.asked).chosen(statement), _asserted(statement)
 
+        def names(option: str) -> bool:
+            if wanted := NUMBER.fullmatch(undecorated(option)):
+                return number is not None and same_number(number, wanted, self.asked)
+            return self._names(re.sub(r" than .*", "", text).replace("**", ""), option)
 
-def last_box(text: str) -> tuple[int, str] | None:
-    r"""Where the last `\boxed{}` starts, and what it holds. None if it is absent or unclosed."""
-    boxes = list(_BOX.finditer(text))
-    if not boxes:
-        return None
-    box, depth = boxes[-1], 1
-    for brace in _BRACE.finditer(text, box.end()):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if depth == 0:
-            return box.start(), text[box.end() : brace.start()].strip()
-    return None
-
-
-def _first_sentence(text: str) -> str:
-    """The first sentence of `text`, without any reason that it goes on to give."""
-    sentence = _SENTENCE_BREAK.split(text.lstrip(), maxsplit=1)[0]
-    return _REASON.split(sentence, maxsplit=1)[0].strip()
-
-
-def undecorated(text: str) -> str:
-    """`text` without currency, degree and percent signs or LaTeX's spacing and fonts."""
-    text = _TEXT_COMMAND.sub(r" \1", text.replace("−", "-").replace("{,}", ","))
-    return _DECORATION.sub("", _FRACTION.sub(r"\1\2/\3\4", text)).strip()
-
-
-def value_of(number: re.Match[str]) -> Fraction:
-    """The value of a match of `NUMBER`."""
-    if number["words"]:
-        words = re.split("[- ]", number["words"].lower())
-        return Fraction(sum(_WORD_VALUES[word] for word in words))
-    size = Fraction(number["digits"].replace(",", "")) / int(number["divisor"] or 1)
-    return -size if number["minus"] else size
-
-
-def as_number(text: str) -> Fraction | None:
-    """The value of `text`, if it is one number and nothing more."""
-    number = NUMBER.fullmatch(undecorated(text))
-    return value_of(number) if number else None
+        said = {letter: option for letter, option in self.options.items() if names(option)}
+        # "New York City" also mentions the option "New York".
+        return {
+            letter
+            for letter, option in said.items()
+            if not any(option != other and option in other for other in said.values())
+        }

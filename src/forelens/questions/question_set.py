@@ -5,16 +5,19 @@ A file goes through `formats` (rows of cells), `columns` (each column's role) an
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from forelens.console import notify
 from forelens.errors import InputError
 from forelens.hub import local_path
 from forelens.questions.building import build_questions
 from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, quoted
 from forelens.questions.formats import read_rows
+from forelens.questions.separators import refuse_shifted_rows, with_decimal_commas
 from forelens.records import REPORT, SELECT, Question
 from forelens.seeds import seed_for
+from forelens.settings import Study, checked
 from forelens.textfiles import Notes, is_blank
 
 BANK = Path(__file__).with_name("bank.jsonl")
@@ -38,30 +41,39 @@ def load_questions(
     *,
     columns: Mapping[str, str] | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
 ) -> QuestionSet:
     """Read a file or an hf:// path. None is the built-in bank.
 
     `columns` maps roles to column names, where the file's own names don't tell; "none" leaves a
-    role unfilled. `sheet` picks a workbook's sheet.
+    role unfilled. `sheet` picks a workbook's sheet. A text file's `encoding` is by default guessed.
     """
     named, notes = columns or {}, Notes()
     check_roles(named)
+    checked(Study, {"encoding": encoding})
     path = BANK if source is None else local_path(source, InputError)
     if path.is_dir():
         raise InputError(
             f"{path} is a folder, not a question file. A run's folder goes after --out."
         )
-    rows = read_rows(path, sheet, named, notes)
+    rows = read_rows(path, sheet, encoding, named, notes)
     if all(is_blank(cell) for row in rows for cell in row.cells.values()):
         raise InputError(f"{path} holds no questions. Check that it is the right file.")
     roles = assign_roles(rows, named, path)
-    questions = build_questions(rows, roles, path, notes)
+    refuse_shifted_rows(rows, roles, path)
+    questions = with_decimal_commas(build_questions(rows, roles, path, notes), rows, notes)
     if not questions:
         raise InputError(f"The question column of {path} is empty. Use --question-column.")
     if source is not None:
         _note_roles(roles, column_names(rows), notes)
     mapping = {role: ", ".join(names) for role, names in roles.items()}
     return QuestionSet(questions, mapping, notes.sentences())
+
+
+def questions_of(study: Study) -> QuestionSet:
+    return load_questions(
+        study.questions, columns=study.columns, sheet=study.sheet, encoding=study.encoding
+    )
 
 
 def _note_roles(roles: Roles, names: list[str], notes: Notes) -> None:
@@ -74,6 +86,28 @@ def _note_roles(roles: Roles, names: list[str], notes: Notes) -> None:
     used = {name for columns in roles.values() for name in columns}
     if unused := [name for name in names if name not in used]:
         notes.add(f"Columns not used: {quoted(unused)}.")
+
+
+def with_corrected_answers(
+    stored: Sequence[Question], given: QuestionSet, source: str | Path
+) -> list[Question]:
+    """`stored`, with the gold answers of the `given` questions that have the same text."""
+    by_text = {question.text: question for question in reversed(given.questions)}
+    by_id = {(question.id, question.text): question for question in given.questions}
+    matches = [by_id.get((each.id, each.text)) or by_text.get(each.text) for each in stored]
+    if not any(matches):
+        raise InputError(f"{source} has none of this run's questions. Their text must be the same.")
+    corrected = [
+        replace(old, answer=new.answer, aliases=new.aliases) if new and new.answer else old
+        for old, new in zip(stored, matches, strict=True)
+    ]
+    changed = sum(old != new for old, new in zip(stored, corrected, strict=True))
+    unknown = len(by_text.keys() - {question.text for question in stored})
+    notify(
+        f"Corrected the answers of {changed:,} questions. {matches.count(None):,} of the run's are "
+        f"not in the file, and {unknown:,} of the file's are not in the run."
+    )
+    return corrected
 
 
 def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Question]:

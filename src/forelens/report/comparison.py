@@ -14,7 +14,6 @@ from forelens.report.content import (
     accuracy,
     headline_scores,
     unverified_notes,
-    without_folders,
 )
 from forelens.report.page import notebook_frame, render
 from forelens.report.plots import export_figures
@@ -22,6 +21,7 @@ from forelens.report.results import Results, RunSource, folder_of, scored_in_mem
 from forelens.scoring.comparison import compare_runs
 from forelens.scoring.metrics import LIFT_VERDICTS, RECALL_METRICS
 from forelens.scoring.readouts import NULL_BASELINES, Depth, stored_depth
+from forelens.store.locations import without_folders
 from forelens.store.tables import write_spreadsheet, write_text
 from forelens.wording import REASONING, with_interval
 

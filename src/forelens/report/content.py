@@ -1,11 +1,9 @@
 """What the page, the charts and the terminal all show: the same figures, facts and colours."""
 
-import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
-from pathlib import PureWindowsPath
 
 import pandas as pd
 
@@ -17,6 +15,7 @@ from forelens.scoring.readouts import BASELINES, Depth
 from forelens.scoring.scorecard import SIZES, Findings, Scorecard, Totals
 from forelens.scoring.verdicts import TOPICS
 from forelens.settings import Study
+from forelens.store.locations import without_folders, without_paths
 from forelens.store.manifest import LensRecord, Manifest
 from forelens.wording import MISSING, REASONING, capitalised, counted, figure
 
@@ -29,8 +28,6 @@ _VERIFIED = {
     "name": "matched to this model by name only",
     "unverified": "unverified: nothing shows that it belongs to this model",
 }
-# The folders of an absolute path within a sentence.
-_FOLDERS = re.compile(r"""(?<![^\s("'=])(?:~?/|[A-Za-z]:[\\/])(?:[^\s/\\]+[/\\])+""")
 
 # After Okabe and Ito.
 _HUES = ("#2f83c5", "#e08e00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b5a818", "#8f6bd1")
@@ -147,12 +144,12 @@ def run_facts(manifest: Manifest, scorecard: Scorecard) -> dict[str, list[str]]:
             _sampling(study),
         ],
         "Left out or flagged": left_out(scorecard.counts) or ["Nothing"],
-        "Notes": [_scrubbed(note, study) for note in (*manifest.notes, *scorecard.notes)],
+        "Notes": [without_paths(note, study) for note in (*manifest.notes, *scorecard.notes)],
     }
 
 
 def experiment_facts(findings: Findings, study: Study) -> dict[str, list[str]]:
-    notes = [_scrubbed(note, study) for note in findings.notes]
+    notes = [without_paths(note, study) for note in findings.notes]
     return {"Left out": left_out(findings.counts), "Notes": notes}
 
 
@@ -182,19 +179,6 @@ def unverified_lenses(manifest: Manifest) -> list[str]:
 
 def unverified_notes(manifest: Manifest) -> list[str]:
     return [f"The lens {name} is unverified." for name in unverified_lenses(manifest)]
-
-
-def without_folders(source: str) -> str:
-    """A hub id or relative path as it is, and only the last part of an absolute path."""
-    path = PureWindowsPath(source)  # It splits at either slash.
-    return path.name if path.root or source.startswith("~") else source
-
-
-def _scrubbed(note: str, study: Study) -> str:
-    # The run's own paths are known whole, even where they hold spaces.
-    for source in filter(None, (study.model, study.questions, *study.traces)):
-        note = note.replace(source, without_folders(source))
-    return _FOLDERS.sub("", note)
 
 
 def _lens(lens: LensRecord, layers: Mapping[str, int]) -> str:

@@ -4,6 +4,7 @@ import base64
 import codecs
 import gzip
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -165,7 +166,11 @@ def pack_thoughts(
 
 
 def _thoughts(folder: RunFolder, manifest: Manifest, scorecard: Scorecard) -> Iterator[ThoughtView]:
-    questions = {question.id: question for question in folder.read_questions()}
+    questions = {
+        question.id: question
+        for question in folder.read_questions()
+        if question.id in scorecard.split
+    }
     traces = _candidates(folder, manifest, _in_turn(list(questions.values()), scorecard.split))
     if not traces:
         return
@@ -211,7 +216,9 @@ def _candidates(folder: RunFolder, manifest: Manifest, places: dict[str, int]) -
     if stored is None:
         return []
     keys = zip(stored["sample"].to_pylist(), stored["question_id"].to_pylist(), strict=True)
-    line = sorted((sample, places[id_], id_, row) for row, (sample, id_) in enumerate(keys))
+    samples = math.inf if manifest.study.traces else manifest.study.samples
+    rows = ((row, sample, id_) for row, (sample, id_) in enumerate(keys) if sample < samples)
+    line = sorted((sample, places[id_], id_, row) for row, sample, id_ in rows if id_ in places)
     traces = chain.from_iterable(to_records(stored.slice(row, 1), Trace) for *_, row in line)
     readouts = 1 + sum(len(lens.layers) for lens in manifest.lenses)
     candidates: list[Trace] = []

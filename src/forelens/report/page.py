@@ -26,7 +26,6 @@ from forelens.report.content import (
     published_table,
     run_facts,
     unverified_lenses,
-    without_folders,
 )
 from forelens.report.explorer import pack_thoughts, select_examples
 from forelens.report.plots import export_figures
@@ -36,6 +35,7 @@ from forelens.scoring.readouts import BASELINES
 from forelens.scoring.scorecard import Scorecard
 from forelens.settings import FORESIGHT_LAGS, TOP_K, Study
 from forelens.store.folder import RunFolder
+from forelens.store.locations import without_folders
 from forelens.wording import counted, figure, lift_phrase
 
 Frame = dict[str, dict[str, Any]]
@@ -43,7 +43,7 @@ Frame = dict[str, dict[str, Any]]
 
 def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
     """A run's `report.html`. Its charts are saved in the folder as they are drawn."""
-    manifest = folder.read_manifest()
+    manifest = folder.read_manifest().finished_part
     scores = headline_scores(scorecard)
     palette = palette_for(scores["lens"])
     _, raw, _ = headline_measures(study.horizons)

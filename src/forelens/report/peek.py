@@ -11,11 +11,11 @@ from forelens.errors import SettingsError
 from forelens.records import Question, Trace, Vocabulary
 from forelens.report.content import (
     palette_for,
-    without_folders,
 )
 from forelens.report.explorer import ThoughtView, arrange, pack
 from forelens.report.page import notebook_frame, render
 from forelens.scoring.words import words_of
+from forelens.store.locations import without_folders
 from forelens.store.tables import write_text
 
 

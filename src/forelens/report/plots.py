@@ -5,6 +5,10 @@ draw a `floor` column if there is one. Users' text is only ever data or a title,
 expression.
 """
 
+import json
+import pickle
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -15,7 +19,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from forelens.console import printable
+from forelens.console import notify, printable
 from forelens.report.content import Palette
 from forelens.store.tables import replacing, write_text
 from forelens.wording import with_interval
@@ -42,9 +46,6 @@ _STYLE = {
     "tick": {"color": INK, "thickness": 2.5, "opacity": 1},
     "point": {"opacity": 1},
 }
-
-# About 430 dots an inch at the width of a paper's column.
-PNG_SCALE = 4
 
 
 @dataclass(frozen=True)
@@ -210,17 +211,34 @@ def _plain(cell: Any) -> Any:
 
 def export_figures(figures: Mapping[str, Sequence[Chart]], out: Path) -> dict[str, list[Markup]]:
     """Save each figure's charts under `out`/charts, and return their SVG for the page."""
-    return {
-        figure: [_export(chart.name, chart.spec, out / "charts") for chart in charts if chart.spec]
-        for figure, charts in figures.items()
-    }
+    drawn = [(name, each) for name, charts in figures.items() for each in charts if each.spec]
+    images = _rendered([chart.spec for _, chart in drawn])
+    exported: dict[str, list[Markup]] = {name: [] for name in figures}
+    for number, (name, chart) in enumerate(drawn):
+        files = out / "charts" / f"{chart.name}.svg", out / "charts" / f"{chart.name}.png"
+        if not images:
+            exported[name] = [Markup('<p class="aside">This chart could not be drawn.</p>')]
+            for stale in files:
+                stale.unlink(missing_ok=True)
+            continue
+        svg, png = images[number]
+        write_text(files[0], svg)
+        with replacing(files[1]) as partial:
+            partial.write_bytes(png)
+        exported[name].append(Markup(svg))
+    return exported
 
 
-def _export(name: str, spec: Spec, folder: Path) -> Markup:
-    import vl_convert
-
-    svg = vl_convert.vegalite_to_svg(spec)
-    write_text(folder / f"{name}.svg", svg)
-    with replacing(folder / f"{name}.png") as partial:
-        partial.write_bytes(vl_convert.svg_to_png(svg, scale=PNG_SCALE))
-    return Markup(svg)
+def _rendered(specs: list[Spec | None]) -> list[tuple[str, bytes]]:
+    """Each chart's SVG and PNG, or none if the renderer fails."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("chart_renderer.py"))]
+    done = subprocess.run(command, input=json.dumps(specs).encode(), capture_output=True)
+    if done.returncode == 0:
+        return pickle.loads(done.stdout)
+    said = done.stderr.decode(errors="replace").splitlines()
+    reason = next((line.strip("# ") for line in said if "rror" in line or "atal" in line), "")
+    notify(
+        f"The charts could not be drawn ({reason or str(done.returncode):.120}), so the page has "
+        "none. If `ulimit -v` is set, run `forelens report` where it is not."
+    )
+    return []

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-import pyarrow as pa
 
 from forelens.experiments.base import judge_experiments
-from forelens.records import Verdict, Vocabulary
+from forelens.questions.grading import grade_trace, reply_of
+from forelens.questions.question_set import questions_of, with_corrected_answers
+from forelens.records import Trace, Verdict, Vocabulary
 from forelens.report.content import (
     all_verdicts,
     conclusions,
@@ -24,7 +25,7 @@ from forelens.scoring.scored_run import ScoredRun
 from forelens.settings import Study
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import Manifest
-from forelens.store.tables import READINGS, TRACES, Shards, write_text
+from forelens.store.tables import READINGS, TRACES, to_records, write_text
 from forelens.wording import counted
 
 
@@ -45,7 +46,7 @@ class Results:
         scorecard = read_scorecard(folder)
         scores = scorecard.scores
         study = replace(
-            folder.read_manifest().study,
+            folder.read_manifest().finished_part.study,
             horizons=scores.loc[scores["metric"] == "raw", "horizon"].unique().tolist(),
             margin=scorecard.margins["foresight"],
             published_margin=scorecard.margins["published"],
@@ -87,7 +88,7 @@ class Results:
     @cached_property
     def manifest(self) -> Manifest:
         """What `run.json` holds: the settings, the model and the lenses."""
-        return RunFolder(self.path).read_manifest()
+        return RunFolder(self.path).read_manifest().finished_part
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -97,12 +98,25 @@ class Results:
     @cached_property
     def readings(self) -> pd.DataFrame:
         """A row for each read position, lens and layer, with its top tokens' and words' ids."""
-        return _frame(RunFolder(self.path).readings, READINGS)
+        return (RunFolder(self.path).readings.read() or READINGS.empty_table()).to_pandas()
 
     @cached_property
     def traces(self) -> pd.DataFrame:
-        """A row for each trace, with its token ids and the bounds of its thought."""
-        return _frame(RunFolder(self.path).traces, TRACES)
+        """A row for each trace: its token ids, the bounds of its thought, and its grade.
+
+        `reply` is the text after the thought, and `stated_answer` what that commits to. `correct`
+        is missing if it commits to no single answer, or the question has no gold.
+        """
+        folder, vocabulary = RunFolder(self.path), self.vocabulary
+        questions = {question.id: question for question in folder.read_questions()}
+        table = folder.traces.read() or TRACES.empty_table()
+        traces = to_records(table, Trace)
+        grades = [grade_trace(each, questions[each.question_id], vocabulary) for each in traces]
+        return table.to_pandas().assign(
+            reply=pd.array([reply_of(each, vocabulary) for each in traces], "string"),
+            stated_answer=pd.array([each.stated for each in grades], "string"),
+            correct=pd.array([each.correct for each in grades], "boolean"),
+        )
 
     def effects(self, experiment: str) -> pd.DataFrame | None:
         """The effects that an experiment found, if it has been run."""
@@ -125,11 +139,6 @@ class Results:
         if not self.report_path.exists():
             return None
         return notebook_frame(self.report_path.read_text(encoding="utf-8"))
-
-
-def _frame(shards: Shards, schema: pa.Schema) -> pd.DataFrame:
-    table = shards.read()
-    return (schema.empty_table() if table is None else table).to_pandas()
 
 
 RunSource = str | Path | Results
@@ -156,8 +165,11 @@ def scored_in_memory(folder: RunFolder, study: Study, depth: Depth | None = None
     return Results(folder.path, study, replace(scorecard, experiments=experiments))
 
 
-def rescore_run(run: RunSource, settings: Mapping[str, Any]) -> Results:
+def rescore_run(run: RunSource, answers: str | Path | None, settings: Mapping[str, Any]) -> Results:
     folder = folder_of(run)
-    study = replace(folder.read_manifest().study, **settings)
+    study = replace(folder.read_manifest().finished_part.study, **settings)
     with folder.writing():
+        if answers is not None:
+            given = questions_of(replace(study, questions=str(answers)))
+            folder.write_questions(with_corrected_answers(folder.read_questions(), given, answers))
         return score_and_report(folder, study)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from forelens.errors import SettingsError
-from forelens.questions.grading import is_correct
+from forelens.questions.grading import grade_trace
 from forelens.records import ALL_KINDS, OUTPUT, REPORT, SELECT
 from forelens.scoring.conclusions import study_conclusions
 from forelens.scoring.metrics import (
@@ -123,11 +123,8 @@ def run_counts(run: ScoredRun, scores: pd.DataFrame) -> dict[str, int]:
     """What the run held, and what was left out, over both halves. The keys are stored."""
     positions, traces = run.positions, run.traces
     questions = {question.id: question for question in run.questions}
-    grades = [
-        is_correct(run.vocabulary.text(t.ids[t.answer_start :], keep_special=False), question)
-        for t in traces
-        if t.answer_start is not None and (question := questions[t.question_id]).answer is not None
-    ]
+    answered = [t for t in traces if t.answer_start is not None and questions[t.question_id].answer]
+    grades = [grade_trace(t, questions[t.question_id], run.vocabulary).correct for t in answered]
     blocks = positions.blocks(positions.span(range(len(positions.questions))))
     with_target = sum(len(set(positions.targets(b.indices, FORESIGHT_LAGS).row)) for b in blocks)
     return {
@@ -138,8 +135,9 @@ def run_counts(run: ScoredRun, scores: pd.DataFrame) -> dict[str, int]:
         - len(positions.questions),
         "questions that borrowed donors": len(run.donor_groups.borrowers),
         "traces": len(traces),
-        "traces graded": len(grades),
+        "traces graded": len(grades) - grades.count(None),
         "traces correct": sum(map(bool, grades)),
+        "replies that commit to no single answer, and are not graded": grades.count(None),
         "traces cut off": sum(trace.cut_off for trace in traces),
         "traces re-tokenised": sum(trace.retokenised for trace in traces),
         "traces with no eligible position": len(run.unread_traces),
@@ -154,7 +152,7 @@ def run_counts(run: ScoredRun, scores: pd.DataFrame) -> dict[str, int]:
 
 def run_notes(run: ScoredRun, scores: pd.DataFrame, counts: Mapping[str, int]) -> list[str]:
     return [
-        *_on_depth(run),
+        *_on_storage(run),
         *_on_traces(run, counts),
         *_on_kinds(run),
         *_on_layers(run, scores),
@@ -169,7 +167,12 @@ def _positions(scores: pd.DataFrame, measure: Measure) -> int:
     return int(rows["positions"].sum())
 
 
-def _on_depth(run: ScoredRun) -> Iterator[str]:
+def _on_storage(run: ScoredRun) -> Iterator[str]:
+    if run.manifest.unfinished is not None:
+        yield (
+            "More was asked of this run after it had finished, and that is left out. Repeat that "
+            "`forelens run` command to finish it."
+        )
     if run.depth.from_tokens:
         yield (
             f"This run was read before word lists were stored, so it is scored on the "

@@ -7,7 +7,7 @@ import numpy as np
 
 from forelens.errors import RunError
 from forelens.questions.question_set import originals, split_halves
-from forelens.records import ALL_KINDS, REPORT, SELECT, Question
+from forelens.records import ALL_KINDS, REPORT, SELECT, Question, Trace
 from forelens.scoring.metrics import (
     METRICS,
     Measure,
@@ -24,6 +24,8 @@ from forelens.scoring.positions import (
 from forelens.scoring.readouts import Depth, Readouts, load_readouts, stored_depth
 from forelens.scoring.words import words_of
 from forelens.store.folder import RunFolder
+from forelens.store.resume import stored_keys
+from forelens.store.tables import TRACE_KEY
 
 MOST_KINDS = 20
 
@@ -33,10 +35,12 @@ class ScoredRun:
 
     def __init__(self, folder: RunFolder, depth: Depth | None = None) -> None:
         """`depth` is by default the run's own. It is cut to what every stored reading has."""
-        self.folder, self.manifest = folder, folder.read_manifest()
-        manifest, study = self.manifest, self.manifest.study
-        self.questions = folder.read_questions()
-        self.split = dict(sorted(split_halves(self.questions, study.seed).items()))
+        self.folder, self.manifest = folder, folder.read_manifest().finished_part
+        manifest, study, asked = self.manifest, self.manifest.study, folder.read_questions()
+        unfinished = set(manifest.unfinished.questions if manifest.unfinished else ())
+        self.questions = [question for question in asked if question.id not in unfinished]
+        halves = split_halves(asked, study.seed)
+        self.split = {id_: halves[id_] for id_ in sorted(halves.keys() - unfinished)}
         self.originals = originals(self.questions)
         self.distinct_questions = [q for q in self.questions if self.originals[q.id] == q.id]
         self.kind_labels = kind_labels(self.distinct_questions)
@@ -44,7 +48,7 @@ class ScoredRun:
         self.depth = depth if depth.from_tokens else stored_depth(folder, depth.words)
         self.vocabulary = folder.read_vocabulary()
         stored = folder.read_traces()
-        self.traces = list({t.key: t for t in stored if t.question_id in self.split}.values())
+        self.traces = list({t.key: t for t in self._finished(stored)}.values())
         self.unused_traces = len(stored) - len(self.traces)
         self._require_every_trace()
 
@@ -113,14 +117,22 @@ class ScoredRun:
         numbers = [n for n, q in enumerate(self.positions.questions) if self.split[q.id] == half]
         return self.positions.span(range(numbers[0], numbers[-1] + 1) if numbers else range(0))
 
+    def _finished(self, stored: list[Trace]) -> list[Trace]:
+        study, traces = self.manifest.study, [t for t in stored if t.question_id in self.split]
+        if not study.traces:
+            return [trace for trace in traces if trace.sample < study.samples]
+        if self.manifest.unfinished is None:
+            return traces
+        read = stored_keys(self.folder.readings, TRACE_KEY)
+        return [t for t in traces if t.key in read or not read_positions(t, study)]
+
     def _require_every_trace(self) -> None:
         study = self.manifest.study
         if study.traces:
             # Imported traces come with whatever samples they have.
             missing = len(self.split.keys() - {trace.question_id for trace in self.traces})
         else:
-            found = sum(trace.sample < study.samples for trace in self.traces)
-            missing = len(self.split) * study.samples - found
+            missing = len(self.split) * study.samples - len(self.traces)
         if missing or not self.traces:
             raise RunError(
                 f"{self.folder.path} is unfinished: some of its traces are missing. "

@@ -28,38 +28,13 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from Stemmer import Stemmer
 
+from forelens.english import STOP_WORDS, stem
 from forelens.records import Vocabulary
 from forelens.settings import FORESIGHT_LAGS
 
-_BY_ROLE = {
-    "articles and quantifiers": """the all any both each either enough every few less least many
-        more most much neither none other others another own same several some such""",
-    "pronouns": """you your yours yourself yourselves him his himself she her hers herself its
-        itself our ours ourselves they them their theirs themselves mine myself this that these
-        those anyone anything everyone everything someone something nothing""",
-    "question words": "what which who whom whose when where why how whether whatever",
-    "prepositions": """about above across after against along among around before behind below
-        beside between beyond down during except for from inside into near off onto out outside
-        over per since than through throughout toward towards under until upon via with within
-        without""",
-    "conjunctions": "and but nor yet because although though unless whereas while",
-    "auxiliaries": """are was were been being has have had having does did doing done can cannot
-        could may might must shall should will would let""",
-    "stems of contractions": """aren isn wasn weren hasn haven hadn don doesn didn couldn
-        shouldn wouldn""",
-    "adverbs": """not again already also always else even ever here there hence however just
-        maybe never now often once only perhaps quite rather really still then therefore thus too
-        very""",
-    "fillers": "yes okay hmm well",
-}
-
-STOP_WORDS = frozenset(word for words in _BY_ROLE.values() for word in words.split())
-
 SHORTEST_BEGINNING = 4
 
-_STEMMER = Stemmer("english", maxCacheSize=0)
 _WHOLE_WORD = re.compile(r"[^\W\d_]+")
 _LATIN_FRAGMENT = re.compile("[a-z\u00aa-\u02af\u1e00-\u1eff]{1,2}")
 _UNSPACED_SCRIPT = re.compile(
@@ -172,7 +147,7 @@ class Words:
             word, known = whole.casefold(), self._content_words
             beginnings = (word[:end] for end in range(SHORTEST_BEGINNING, min(len(word), 64) + 1))
             self._forms[whole] = [
-                *self._by_stem.get(_STEMMER.stemWord(word), ()),
+                *self._by_stem.get(stem(word), ()),
                 *(known[each] for each in beginnings if each in known),
             ]
         return self._forms[whole]
@@ -181,7 +156,7 @@ class Words:
     def _by_stem(self) -> dict[str, list[int]]:
         found = defaultdict(list)
         for word, token in self._content_words.items():
-            found[_STEMMER.stemWord(word)].append(token)
+            found[stem(word)].append(token)
         return found
 
     @cached_property

@@ -48,6 +48,11 @@ class RunFolder:
     def started(self) -> bool:
         return (self.path / "run.json").exists()
 
+    @property
+    def was_scored(self) -> bool:
+        """Whether it has ever been finished."""
+        return (self.path / "summary.json").exists()
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder against other processes. It must be new, empty or a run already."""

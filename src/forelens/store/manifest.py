@@ -1,14 +1,21 @@
 """`run.json`: what a run's results depend on, and where they came from."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from forelens.errors import RunError, check_version
 from forelens.records import FUTURE, text_names
 from forelens.settings import Study
+from forelens.store.locations import concealed, revealed, without_paths
 
 FORMAT = "forelens run"
 FORMAT_VERSION = 2
+
+# Half precision moves a probe by a few hundredths of its length.
+BEHAVIOUR_TOLERANCE = 0.15
+OTHER_BEHAVIOUR = "the weights are the same, but config.json makes them compute something else"
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,22 @@ class ModelRecord:
     device: str
     reasoning: str
     """"native" or "prompted"."""
+    behaviour: list[list[float]] = field(default_factory=list)
+    """What it computes on fixed probes. Empty in format version 1."""
 
     @property
     def identity(self) -> dict[str, str]:
         """What must not differ between the parts of one result, under its name in a refusal."""
         return {"the model's weights' fingerprint": self.fingerprint, "dtype": self.dtype}
+
+
+def same_behaviour(first: Sequence[list[float]], second: Sequence[list[float]]) -> bool:
+    """Whether two models compute the same, up to rounding. One with no record passes."""
+    if not (first and second):
+        return True
+    probes = zip(first[:-1], second[:-1], strict=False)
+    alike = (math.dist(a, b) <= BEHAVIOUR_TOLERANCE * math.hypot(*a) for a, b in probes)
+    return len(first) == len(second) and first[-1] == second[-1] and all(alike)
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,16 @@ class LensRecord:
 
 
 @dataclass(frozen=True)
+class Unfinished:
+    """What was asked of a finished run, and is not finished itself. Scores leave it out."""
+
+    finished_samples: int
+    questions: list[str]
+    """Their ids. They stay here if the request is taken back, as their traces are kept."""
+    lenses: list[str]
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The contents of `run.json`."""
 
@@ -72,6 +100,18 @@ class Manifest:
     """What the readers of the question and trace files assumed or left out."""
     experiments: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The settings of `steering` and `thinking`, once they have been started."""
+    unfinished: Unfinished | None = None
+
+    @property
+    def finished_part(self) -> Self:
+        """The run that is scored."""
+        if self.unfinished is None:
+            return self
+        lenses = [lens for lens in self.lenses if lens.name not in self.unfinished.lenses]
+        names, samples = [lens.name for lens in lenses], self.unfinished.finished_samples
+        return replace(
+            self, lenses=lenses, study=replace(self.study, lenses=names, samples=samples)
+        )
 
     @property
     def text_baselines(self) -> dict[str, str]:
@@ -79,13 +119,16 @@ class Manifest:
         return text_names([lens.name for lens in self.lenses if lens.kind == FUTURE])
 
     def to_json(self) -> dict[str, Any]:
+        stored = self._with_paths(concealed)
         return (
             {"format": FORMAT, "format_version": FORMAT_VERSION}
-            | vars(self)
+            | vars(stored)
             | {
-                "study": self.study.to_dict() | {"columns": dict(self.study.columns)},
-                "model": vars(self.model),
-                "lenses": [vars(lens) for lens in self.lenses],
+                "study": stored.study.to_dict() | {"columns": dict(self.study.columns)},
+                "model": vars(stored.model),
+                "lenses": [vars(lens) for lens in stored.lenses],
+                "notes": [without_paths(note, self.study) for note in self.notes],
+                "unfinished": self.unfinished and vars(self.unfinished),
             }
         )
 
@@ -99,4 +142,16 @@ class Manifest:
             versions=stored["versions"],
             notes=stored["notes"],
             experiments=stored["experiments"],
+            unfinished=Unfinished(**stored["unfinished"]) if stored.get("unfinished") else None,
+        )._with_paths(revealed)
+
+    def _with_paths(self, change: Callable[[str], str]) -> Self:
+        study = replace(
+            self.study,
+            model=change(self.study.model),
+            questions=self.study.questions and change(self.study.questions),
+            traces=list(map(change, self.study.traces)),
         )
+        lenses = [replace(e, source=e.source and change(e.source)) for e in self.lenses]
+        model = replace(self.model, name=change(self.model.name))
+        return replace(self, study=study, model=model, lenses=lenses)

@@ -4,7 +4,7 @@
 `joined_questions` check it before any weights are loaded, and `joined_manifest` after.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,10 @@ from forelens.errors import RunError
 from forelens.records import Question, TraceKey
 from forelens.settings import PRESETS, Study, settings_of
 from forelens.store.folder import RunFolder
-from forelens.store.manifest import LensRecord, Manifest
+from forelens.store.manifest import OTHER_BEHAVIOUR, LensRecord, Manifest, same_behaviour
 from forelens.store.tables import TRACE_KEY, Shards
 
-_QUESTION_SOURCES = ("questions", "columns", "sheet", "traces")
+_QUESTION_SOURCES = ("questions", "columns", "sheet", "encoding", "traces")
 
 
 def would_mix(cause: str, remedy: str) -> RunError:
@@ -49,14 +49,14 @@ def with_kept_settings(stored: Study, requested: Study) -> Study:
     return Study(**kept | requested.stated())
 
 
-def joined_study(stored: Study, requested: Study) -> Study:
+def joined_study(stored: Study, requested: Study, has_readings: bool) -> Study:
     """The study to go on with. It is refused if a setting that decides a result has changed."""
 
     def fixed(study: Study) -> dict[str, Any]:
-        return {
-            "the source of traces": "imported" if study.traces else "generated",
-            "the largest horizon": study.reach,
-        } | {name: getattr(study, name) for name in _settings_that_are("fixed")}
+        source = {"the source of traces": "imported" if study.traces else "generated"}
+        reading = {"the largest horizon": study.reach, "positions": study.positions}
+        settings = {name: getattr(study, name) for name in _settings_that_are("fixed")}
+        return source | (reading if has_readings else {}) | settings
 
     refuse_changes(fixed(stored), fixed(requested), "Restore that, or use another --out.")
     return replace(requested, samples=max(stored.samples, requested.samples))
@@ -66,11 +66,15 @@ def _settings_that_are(rule: str) -> list[str]:
     return [name for name, (each, _) in settings_of(Study).items() if each.on_resume == rule]
 
 
-def joined_questions(stored: Sequence[Question], requested: Sequence[Question]) -> list[Question]:
-    """The stored questions, then the new ones."""
+def joined_questions(
+    stored: Sequence[Question], requested: Sequence[Question], has_swaps: bool
+) -> list[Question]:
+    """The stored questions, then the new ones. What only grading uses may be corrected."""
     by_id = {question.id: question for question in stored}
+    free = ["answer", "aliases", "swap_answer", *([] if has_swaps else ["middle", "swap_to"])]
     for question in requested:
-        earlier = by_id.setdefault(question.id, question)
+        corrected = {name: getattr(question, name) for name in free}
+        earlier = by_id[question.id] = replace(by_id.get(question.id, question), **corrected)
         if earlier != question:
             part = next(name for name, was in vars(earlier).items() if was != vars(question)[name])
             was, now = vars(earlier)[part], vars(question)[part]
@@ -90,6 +94,8 @@ def joined_manifest(stored: Manifest, requested: Manifest) -> Manifest:
 
     remedy = f"Use {stored.model.name} as it was, or another --out."
     refuse_changes(fixed(stored), fixed(requested), remedy)
+    if not same_behaviour(stored.model.behaviour, requested.model.behaviour):
+        raise would_mix(OTHER_BEHAVIOUR, remedy)
     lenses = {lens.name: lens for lens in stored.lenses}
     for lens in requested.lenses:
         if not _same_lens(lenses.get(lens.name, lens), lens):
@@ -127,7 +133,12 @@ def stored_trace_keys(folder: RunFolder) -> set[TraceKey]:
     return stored_keys(folder.traces, TRACE_KEY)
 
 
-def drop_orphans(folder: RunFolder) -> None:
-    """Forget the readings of traces that were lost, which may come out otherwise when redone."""
-    if orphans := stored_keys(folder.readings, TRACE_KEY) - stored_trace_keys(folder):
-        folder.readings.drop(orphans)
+def drop_orphans(folder: RunFolder, readouts: Collection[str]) -> None:
+    """Forget the readings of lost traces, and of lenses that are no longer among `readouts`.
+
+    Either may come out otherwise when it is redone.
+    """
+    traces, columns = stored_trace_keys(folder), [*TRACE_KEY, "lens"]
+    read = stored_keys(folder.readings, columns)
+    if orphans := {key for key in read if key[:2] not in traces or key[2] not in readouts}:
+        folder.readings.drop(columns, orphans)

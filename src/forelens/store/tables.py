@@ -15,7 +15,6 @@ from filelock import FileLock, Timeout
 
 from forelens.console import notify
 from forelens.errors import MIB, RunError
-from forelens.records import TraceKey
 
 Record = TypeVar("Record")
 
@@ -126,11 +125,11 @@ class Shards:
             except DAMAGED_PARQUET:
                 set_aside(file)
 
-    def drop(self, traces: Set[TraceKey]) -> None:
-        """Remove the rows that were made from these traces."""
+    def drop(self, columns: Sequence[str], unwanted: Set[tuple]) -> None:
+        """Remove the rows that have these values in these columns."""
         for file, table in zip(self.files(), self.tables(), strict=True):
-            keys = zip(*(table[name].to_pylist() for name in TRACE_KEY), strict=True)
-            kept = [key not in traces for key in keys]
+            keys = zip(*(table[name].to_pylist() for name in columns), strict=True)
+            kept = [key not in unwanted for key in keys]
             if not any(kept):
                 file.unlink()
             elif not all(kept):

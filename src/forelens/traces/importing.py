@@ -2,19 +2,24 @@
 
 import re
 import unicodedata
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from forelens.errors import InputError
 from forelens.hub import local_path
 from forelens.model.chat import Chat
+from forelens.questions.question_set import QuestionSet
 from forelens.records import Question, Trace
 from forelens.store.folder import RunFolder
 from forelens.textfiles import Notes
 from forelens.traces.server_formats import Reply, Request, TraceFiles
+
+# Any other reason, such as "length" or "repetition", means that the server cut the reply off.
+_STOPS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls", "function_call")
 
 _WORD = re.compile(r"\S+")
 
@@ -32,12 +37,10 @@ class Imported:
     """Every assumption, and a count of everything left out."""
 
 
-def import_traces(
-    sources: Sequence[str], chat: Chat, questions: list[Question] | None = None
-) -> Imported:
-    """Read files, hf:// paths and run folders. `questions` supply kinds and answers."""
+def import_traces(sources: Sequence[str], chat: Chat, file: QuestionSet | None = None) -> Imported:
+    """Read files, hf:// paths and run folders. A question `file` supplies kinds and answers."""
     notes = Notes()
-    files, gathered = TraceFiles(notes), _Gathering(chat, questions or [], notes)
+    files, gathered = TraceFiles(notes), _Gathering(chat, file or QuestionSet([], {}, []), notes)
     for path in dict.fromkeys(local_path(source, InputError).absolute() for source in sources):
         if path.is_dir():
             gathered.add_run(path)
@@ -57,9 +60,11 @@ def import_traces(
 class _Gathering:
     """Traces as they are read, each numbered as a sample of its question."""
 
-    def __init__(self, chat: Chat, given: Sequence[Question], notes: Notes) -> None:
+    def __init__(self, chat: Chat, file: QuestionSet, notes: Notes) -> None:
         self.traces: list[Trace] = []
-        self._chat, self._notes, self._given = chat, notes, QuestionIndex(given)
+        # Row numbers never outweigh a trace's own prompt.
+        self._has_ids = "id" in file.mapping
+        self._chat, self._notes, self._given = chat, notes, QuestionIndex(file.questions)
         self._of_runs: dict[str, Question] = {}
         self._used: dict[str, Question] = {}
         self._by_prompt: dict[tuple, Question] = {}
@@ -95,6 +100,15 @@ class _Gathering:
 
     def add_reply(self, reply: Reply) -> None:
         request, named = reply.request, self._given.by_id.get(reply.key)
+        if (
+            len(self._chat.vocabulary)
+            <= max(request.ids + reply.ids, default=0)
+            < self._chat.head_rows
+        ):
+            self._notes.count(
+                "Traces left out for an id that is a padding row of the head", reply.place
+            )
+            return
         check_ids(reply, self._chat, self._notes)
         if not request.known:
             if named is None and reply.key == "0" and "1" in self._given.by_id:
@@ -115,7 +129,7 @@ class _Gathering:
         *history, (_, text) = request.turns or [("user", self._chat.user_turn(prompt))]
         if question := self._given.asked_in(text, reply.key):
             return question
-        if question := self._given.by_id.get(reply.key):
+        if self._has_ids and (question := self._given.by_id.get(reply.key)):
             self._notes.count("Traces matched by id to a question of other wording", reply.place)
             return question
         if self._given.by_id:
@@ -218,20 +232,47 @@ def prompt_ids(request: Request, chat: Chat, place: str) -> Sequence[int]:
         has_start = request.text.startswith(chat.tokenizer.bos_token or ())
         return chat.tokenizer.encode(request.text, add_special_tokens=not has_start, verbose=False)
     *history, (_, text) = request.turns
-    return chat.turn_ids(Question(f"at {place}", text, history=tuple(history)), request.thinking)
+    question = Question(f"at {place}", text, history=tuple(history))
+    return chat.turn_ids(question, request.thinking, request.template_options, request.begun)
 
 
 def trace_of(
     reply: Reply, prompt: Sequence[int], question: Question, chat: Chat, notes: Notes
 ) -> Trace:
-    output = reply.ids or chat.encode(_as_written(reply, prompt, chat, notes))
-    cut = reply.finish_reason == "length"
+    output = _up_to_text(reply, chat, notes) or chat.encode(_as_written(reply, prompt, chat, notes))
+    cut = reply.finish_reason not in ("", *_STOPS)
     trace = chat.trace(question, 0, prompt, output, "length" if cut else "stop")
     if not reply.finish_reason and trace.answer_start is None:
         trace = replace(trace, ending="length")
     if not chat.vocabulary.text(trace.ids[trace.thought_start : trace.thought_end]).strip():
         notes.count("Replies with no thought, or whose markers were dropped", reply.place)
     return replace(trace, retokenised=not (reply.request.ids and reply.ids))
+
+
+def _up_to_text(reply: Reply, chat: Chat, notes: Notes) -> Sequence[int]:
+    """The reply's ids, without any that run past a stop string at which its text ends."""
+    text, thought, ids = _comparable(_without_echo(reply)), _comparable(reply.thought), reply.ids
+
+    def spelled(count: int, keep_special: bool) -> str:
+        kept = (t for t in ids[:count] if keep_special or t not in chat.vocabulary.special)
+        return _comparable(
+            b"".join(chat.vocabulary.pieces[t] for t in kept).decode(errors="replace")
+        )
+
+    for keep_special in (False, True):
+        whole = spelled(len(ids), keep_special)
+        # The thought may be a field of its own, and hold the same words.
+        start = whole.find(text, max(whole.find(thought), 0) + len(thought))
+        if text and start >= 0:
+            if start + len(text) == len(whole):
+                break
+            so_far = partial(spelled, keep_special=keep_special)
+            end = bisect_left(range(len(ids) + 1), whole[: start + len(text)], key=so_far)
+            if _comparable(chat.vocabulary.text(ids[end:], keep_special=False)):
+                notes.count("Traces whose ids were cut where their text ends", reply.place)
+                return ids[:end]
+            break
+    return ids
 
 
 def _as_written(reply: Reply, prompt: Sequence[int], chat: Chat, notes: Notes) -> str:
@@ -242,12 +283,17 @@ def _as_written(reply: Reply, prompt: Sequence[int], chat: Chat, notes: Notes) -
             notes.count("Thoughts read with their answers, as no --markers are set", reply.place)
         return "\n\n".join(filter(None, (reply.thought, text)))
     opened = chat.opens_thought(prompt)
+    if reply.thought and reply.request.begun and opened:
+        ending = convention.after_thought.format(closing=convention.closing) + text.lstrip("\n")
+        return reply.thought + (ending if text or reply.finish_reason in _STOPS else "")
+    if reply.request.begun:
+        return text
     if reply.thought:
-        cut = not text and reply.finish_reason != "stop"
+        cut = not text and reply.finish_reason not in _STOPS
         text = convention.written(reply.thought.strip("\n"), None if cut else text.lstrip("\n"))
     elif reply.is_message and convention.opening not in text:
         thought, closed, answer = text.partition("</think>")
-        answer_alone = reply.finish_reason != "length" and convention.closing not in text
+        answer_alone = reply.finish_reason in ("", *_STOPS) and convention.closing not in text
         if closed:
             thought = thought.lstrip().removeprefix("<think>")
             text = convention.written(thought.strip("\n"), answer.lstrip("\n"))

@@ -22,6 +22,8 @@ _NAMES = {
     "ids": ("token_ids", "output_token_ids", "output_ids"),
     "thought": ("reasoning", "reasoning_content", "thinking"),
 }
+# A server passes these to the chat template, with all of `chat_template_kwargs`.
+_TEMPLATE_FIELDS = ("reasoning_effort", "documents", "tools")
 _FAILURES = ("abort", "error", "content_filter")
 
 
@@ -34,6 +36,9 @@ class Request:
     turns: tuple[Turn, ...] = ()
     """The last is the user's."""
     thinking: bool = True
+    template_options: Record = field(default_factory=dict)
+    begun: str = ""
+    """The start of the reply, where the request has the model continue one."""
 
     @property
     def known(self) -> bool:
@@ -45,6 +50,8 @@ class Request:
             self.text or other.text,
             self.turns or other.turns,
             self.thinking and other.thinking,
+            other.template_options | self.template_options,
+            self.begun or other.begun,
         )
 
 
@@ -131,7 +138,9 @@ def _successful_body(record: Record) -> Record | None:
 def _exchange(body: Record) -> tuple[Request, list[Record]]:
     """A record's prompt, and each of its completions."""
     completions, messages = _field(body, "completions"), body.get("messages")
-    if isinstance(completions, list):
+    # Beside a reply of the record's own, plain texts in `choices` are the question's options.
+    has_reply = _field(body, "text") is not None or bool(messages)
+    if isinstance(completions, list) and not (has_reply and _are_options(completions)):
         found = [each if isinstance(each, dict) else {"text": each} for each in completions]
         return _request(body), found
     if _field(body, "text") is not None or _field(body, "ids") is not None:
@@ -145,6 +154,10 @@ def _exchange(body: Record) -> tuple[Request, list[Record]]:
     if not (isinstance(last, dict) and last.get("role") == "assistant"):
         return Request(), []
     return _request(body | {"messages": earlier}), [body | {"message": last}]
+
+
+def _are_options(choices: list[Any]) -> bool:
+    return not any(isinstance(e, dict) and e.keys() - {"text", "label"} for e in choices)
 
 
 def _sent_requests(body: Record) -> tuple[list[Request], int]:
@@ -164,11 +177,17 @@ def _request(body: Record) -> Request:
         else:
             ids, prompt = ids or prompt, None
     turns = _turns(messages) if messages else ()
+    begun = ""
+    if turns and turns[-1][0] == "assistant" and body.get("continue_final_message"):
+        content = messages[-1]["content"]
+        turns, begun = turns[:-1], content if isinstance(content, str) else turns[-1][1]
     if turns and turns[-1][0] != "user":
         raise CellError("the turn before the reply is not the user's. Remove the record.")
-    options = body.get("chat_template_kwargs")
-    thinking = not (isinstance(options, dict) and options.get("enable_thinking") is False)
-    return Request(_ids(ids), _text(prompt), turns, thinking)
+    options = {name: body[name] for name in _TEMPLATE_FIELDS if body.get(name) is not None}
+    if isinstance(given := body.get("chat_template_kwargs"), dict):
+        options |= given
+    thinking = False not in (options.get("enable_thinking"), options.get("thinking"))
+    return Request(_ids(ids), _text(prompt), turns, thinking, options, begun)
 
 
 def _reply(completion: Record, request: Request, key: str, number: int, place: str) -> Reply:
