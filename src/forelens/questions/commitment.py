@@ -57,6 +57,10 @@ _CONCLUDING = re.compile(
 _CORRECTING = re.compile(r"\W*(?:Actually|Wait|No, |Correction|On second thought|I mean)")
 _CONTRASTING = re.compile(r"\W*(?:But|However|Instead)\b")
 _ELABORATING = re.compile(r"(?:It|They|This(?! means)|These|He|She|Other|Also|In addition)\b")
+_HEADING = re.compile(
+    r"(?:Step \d+\W*)?(?:Identify|Determine|Understand|Analy[sz]e|Formulate|Provide|Combine|Choose"
+    r"|Calculate|Find|Compare|Give) (?:the|if|whether)\b[^:=]*"
+)
 _ASIDE = re.compile(
     r"\W*(?:Note|Check|Verif|Double-check|To (?:verify|check|confirm)|Let's (?:verify|check)|If )"
     r"|.*\b(?:hope (?:this|that)|let me know|feel free)\b",
@@ -79,6 +83,7 @@ class Statement:
 
     text: str
     is_announced: bool = False
+    ends_working: bool = False
     opening: str = ""
     """The reply's first sentence, where that may be the answer and `text` only add to it."""
 
@@ -115,7 +120,12 @@ def find_statement(
     sentences = _sentences(_TAGGED.sub(lambda m: f"\nAnswer: {' '.join(m[1].split())}\n", reply))
     if not is_whole and sentences and not re.search(r"(?:[!?}。\n]|\D\.|\*\*)\s*$", reply):
         sentences.pop()
-    announced = [(n, each) for n, each in _announcements(sentences) if has_answer(each)]
+    announcements = list(_announcements(sentences))
+    announced = [
+        (n, each) for n, each in announcements if not _asks(each.text) and has_answer(each)
+    ]
+    if announcements and not announced and announcements[-1][0] == len(sentences) - 1:
+        return None  # It ends by announcing something that is no answer.
     if announced:
         number, statement = announced[-1]
         later = [each for each in sentences[number + 1 :] if _is_claim(each)]
@@ -140,7 +150,12 @@ def _sentences(reply: str) -> list[str]:
 
 
 def _is_claim(sentence: str) -> bool:
-    return not (sentence.rstrip('*"').endswith(("?", "？", ":")) or _ASIDE.match(sentence))
+    is_aside = _HEADING.fullmatch(sentence) or _ASIDE.match(sentence)
+    return not (is_aside or _asks(sentence) or sentence.rstrip("*").endswith(":"))
+
+
+def _asks(sentence: str) -> bool:
+    return sentence.rstrip('*"').endswith(("?", "？"))
 
 
 def _announcements(sentences: list[str]) -> Iterator[tuple[int, Statement]]:
@@ -157,7 +172,7 @@ def _announcements(sentences: list[str]) -> Iterator[tuple[int, Statement]]:
             while not re.search(r"\w", rest) or rest.rstrip("*").endswith(":"):
                 if not (rest := next(following, "")):
                     break
-            if rest and not rest.endswith("?") and not _GIVING_UP.search(rest):
+            if rest and not _GIVING_UP.search(rest):
                 yield number, Statement(rest, is_announced=True)
         elif before := _ANNOUNCED_BEFORE.match(sentence):
             yield number, Statement(before[1], is_announced=True)
@@ -177,7 +192,8 @@ def _conclusion(
         elaborates = bool(_ELABORATING.match(statement.text))
         return _responsiveness(statement, question) + 0.4 * (is_cued - elaborates) + 0.3 * number
 
-    return max(enumerate(candidates), key=merit, default=(0, None))[1]
+    _, best = max(enumerate(candidates), key=merit, default=(0, None))
+    return best and replace(best, ends_working=True)
 
 
 def _response(claims: list[Statement], question: str) -> Statement | None:

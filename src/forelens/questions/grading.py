@@ -12,7 +12,7 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from forelens.english import STOP_WORDS, stem
-from forelens.questions.commitment import Statement, find_statement, focus_of, words
+from forelens.questions.commitment import Statement, content_stems, find_statement, focus_of, words
 from forelens.questions.quantities import (
     NUMBER,
     same_formula,
@@ -22,7 +22,11 @@ from forelens.questions.quantities import (
 )
 from forelens.records import Question, Trace, Vocabulary
 
+# A sentence with this many words that are not the question's is more than an answer.
+REMARK_WORDS = 6
+
 _ARTICLES = ("a", "an", "the")
+_FILLERS = {*_ARTICLES, "is", "to", "of", "in", "as", "so", "it", "answer"}
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 _FORMULA = re.compile(
     r"[\\^_{}=<>√π]|\w ?[+*] ?\w|\d ?[-/] ?[a-z]\b|\bpi\b|^[(\[]|^[\W\d]*$|^\d+[a-z]$"
@@ -115,16 +119,17 @@ class _Words:
     asked: str
 
     def is_in(self, statement: Statement) -> bool:
-        """Whether it holds more than the question, or picks from what the question offers."""
-        said = set(words(statement.plain))
+        """Whether it adds something to the question, or picks from what the question offers."""
+        said, asked = set(words(statement.plain)) - _FILLERS, set(words(self.asked))
         offers = re.search(r"\bor\b|odd one|which of|among", self.asked, re.IGNORECASE)
-        given = set() if offers or statement.is_announced else {*words(self.asked), *STOP_WORDS}
-        return bool(
-            said - given - {"is", "a", "an", "to", "of", "in", "as", "so", "it", "answer"}
-        ) or (statement.is_announced and len(said) == 1)
+        if statement.is_announced and len(words(statement.plain)) <= 3:
+            return bool(words(statement.plain))
+        return bool(said - STOP_WORDS - (set() if offers else asked))
 
     def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
         text = re.sub(r" than .*", "", _asserted(statement)).replace("**", "")
+        if self._rambles(statement):
+            return Grade()
         news = [each for each in statement.bold if set(words(each)) - set(words(self.asked))]
         stated = (news[0] if len(news) == 1 else undecorated(statement.plain)).strip(' ."')
         is_right = any(self._names(text, gold) for gold in golds)
@@ -141,6 +146,12 @@ class _Words:
             opening = self.grade(Statement(statement.opening), golds)
             return opening if opening.correct else Grade(stated, False)
         return Grade(stated, is_right)
+
+    def _rambles(self, statement: Statement) -> bool:
+        """Whether the last words of some working are a remark on the topic, and not an answer."""
+        said, asked = content_stems(statement.text), content_stems(self.asked)
+        is_remark = len(said - asked) >= max(REMARK_WORDS, 2 * len(said & asked))
+        return statement.ends_working and is_remark and not statement.bold
 
     def _names(self, text: str, gold: str) -> bool:
         wanted, said = words(undecorated(gold)), words(text)
@@ -161,7 +172,11 @@ class _Words:
             for n in range(len(said))
             for size in range(1, len(wanted) + 2)
         }
-        forms = {f"{joined}s", f"{joined}es", joined.removesuffix("s")} if gold.islower() else set()
+        forms = (
+            {f"{joined}s", f"{joined}es", re.sub("y$", "ies", joined), joined.removesuffix("s")}
+            if gold.islower()
+            else set()
+        )
         if runs & ({joined} | (forms - set(words(self.asked)))):
             return True
         # A person may go by surname alone, or have a middle name.
