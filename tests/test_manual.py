@@ -42,7 +42,13 @@ def stand_ins(tmp_path_factory):
             save_tiny_model(hub.path(name), "llama", tokenizer)
         pq.write_table(pa.table({"text": TEXTS}), hub.path(WIKITEXT.removeprefix("hf://")))
         lens = fl.fit_jacobian(prompts=2, out=folder / "shipped.safetensors")
-        patch.setitem(catalog.SHIPPED, DEFAULT_MODEL, folder / "shipped.safetensors")
+        patch.setattr("forelens.lenses.foresight_map.LEAST_STEPS", 5)
+        fl.fit_future(tokens=2048, out=folder / "future.safetensors")
+        files = {
+            "jacobian": folder / "shipped.safetensors",
+            "future": folder / "future.safetensors",
+        }
+        patch.setitem(catalog.SHIPPED, DEFAULT_MODEL, files)
         repository = catalog.REPOSITORY.removeprefix("hf://")
         fl.save_lens(lens, hub.path(f"{repository}/{catalog.RELEASED['Qwen/Qwen3-8B']}"))
         patch.setitem(chat.TOKEN_BUDGETS, "prompted", 80)
@@ -58,7 +64,7 @@ def material(tmp_path_factory):
     folder = tmp_path_factory.mktemp("material")
     for name in ("quiz.csv", "questions.csv"):
         with (folder / name).open("w", newline="", encoding="utf-8") as file:
-            rows = [(question.text, question.answer) for question in QUESTIONS[:8]]
+            rows = [(question.text, question.answer) for question in QUESTIONS[:10]]
             csv.writer(file).writerows([("question", "answer"), *rows])
     (folder / "wikitext-2-test.txt").write_text("\n".join(TEXTS), encoding="utf-8")
 
