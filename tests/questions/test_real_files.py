@@ -61,6 +61,34 @@ def test_decimal_commas(tmp_path):
     assert is_correct("1125", thousands) and not is_correct("1.125", thousands)
 
 
+def loaded(tmp_path, text):
+    (tmp_path / "q.csv").write_text(text)
+    return load_questions(tmp_path / "q.csv").questions
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'question,answer\nWhich?,"2,3"\nHow many?,"1,000"\n',
+        "question;answer\nWhich?;2.5\nHow many?;1,000\n",
+    ],
+)
+def test_a_list_or_a_semicolon_makes_no_decimal_of_a_thousand(tmp_path, text):
+    _, thousand = loaded(tmp_path, text)
+    assert is_correct("1000", thousand) and is_correct("1", thousand) is False
+
+
+def test_grades_are_no_answers_and_references_no_context(tmp_path):
+    rows = "question,solution,correct,article,paragraph\nWhy?,4,yes,x.org/wiki/Four,3\n"
+    (question,) = loaded(tmp_path, rows)
+    assert (question.text, question.answer) == ("Why?", "4")
+
+
+def test_initials_are_not_taken_for_the_letters_of_options(tmp_path):
+    (question,) = loaded(tmp_path, "question,choices,answer\nWho?,A. Lincoln|B. Obama,B\n")
+    assert question.choices == ("A. Lincoln", "B. Obama")
+
+
 def test_aqua():
     first, second = load_questions(SAMPLES / "aqua.jsonl").questions
     assert "\n\nA. 15\nB. 30\n" in first.text

@@ -216,7 +216,8 @@ def read_options(values: Mapping[str, Any], question: str) -> Options | None:
     # Some files letter their options themselves, as in "A)15".
     lettered = zip(ascii_uppercase, texts, strict=False)
     own = [re.fullmatch(rf"(?is)\(?{letter}\s?[).:]\s*(.+)", text) for letter, text in lettered]
-    if all(own):
+    has_initials = all(re.fullmatch(r"[A-Z]\. [^\W\d]+", text) for text in texts)
+    if all(own) and not has_initials:
         answer = ascii_uppercase[texts.index(answer)] if answer in texts else answer
         texts = [each[1] for each in filter(None, own)]
     layout = "columns" if "options" in values else "list"

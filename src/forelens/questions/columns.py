@@ -24,7 +24,7 @@ _NAMES = {
     "id": ("id", "question_id unique_id custom_id qid uid"),
     "kind": ("kind", "category", "subject", "type question_type", "topic"),
     "choices": ("choices choices.text question.choices options",),
-    "context": ("context context.sentences passage", "body story paragraph article"),
+    "context": ("context context.sentences passage", "body story", "paragraph article"),
     "aliases": ("aliases answer.aliases",),
     "solution": ("solution",),
     "answer_index": ("answer_index",),
@@ -43,6 +43,9 @@ _SHOWN_ROLES = ("question", "context", "choices", "titles")
 _NEVER_SHOWN = ("solution", "cotcontent", "explanation", "rationale")
 _FLAGGED_ROLES = ("question", "answer", "id", "kind", "choices", "context")
 _NO_COLUMN = "none"
+# What a column called "correct" holds if it is somebody's grades, and not the answers.
+_GRADES = ("true", "false", "yes", "no", "1", "0")
+_LEAST_PASSAGE_WORDS = 5
 
 Roles = dict[str, list[str]]
 
@@ -142,8 +145,10 @@ def _recognised(role: str, names: list[str], rows: Sequence[Row], path: Path) ->
 
 def _can_serve(role: str, name: str, rows: Sequence[Row]) -> bool:
     values = (row.cells[name] for row in rows if not is_blank(row.cells.get(name)))
-    if folded(name) == "correct":  # True and false there are somebody's grades.
-        return any(str(value).lower() not in ("true", "false") for value in values)
+    if folded(name) == "correct":
+        return any(str(value).lower() not in _GRADES for value in values)
+    if role == "context" and folded(name) not in _TIERS[role][0]:  # It may be a mere reference.
+        return any(len(str(value).split()) >= _LEAST_PASSAGE_WORDS for value in values)
     # A "problem" column of numbers is an index.
     return any(role != "question" or not re.fullmatch(r"[\d. ]+", str(value)) for value in values)
 

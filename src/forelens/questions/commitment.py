@@ -14,10 +14,11 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from forelens.english import STOP_WORDS, stem
 
-LONGEST_REPLY = 20_000
+LONGEST_REPLY, LONGEST_SENTENCE = 20_000, 1_000
 # A worked reply's conclusion is among this many of its last sentences.
 CLOSING_SENTENCES = 3
 
@@ -46,6 +47,11 @@ _ANNOUNCING = re.compile(
 )
 _ANNOUNCED_BEFORE = re.compile(r"(.+) is the (?:correct|right|best|final) (?:answer|option|choice)")
 _STEP = re.compile(r"\W*(?:Step \d+\W*|\d\d?[.)] )", re.IGNORECASE)
+_NOT_ANNOUNCING = re.compile(r"If you mean|\W*(?:Step \d+|\d\d?[.)] ).*the answer\**$", re.I)
+_LISTED = re.compile(r"\W*([A-E])[.):]\** ")
+_MARKED = re.compile(r"(?<!not )\bcorrect\b", re.IGNORECASE)
+_LABEL = re.compile(r"[^:]{1,40}:\** \S")
+_FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
 _WORKING = re.compile(
     r"\W*(?:To |In order to|Let[ '’]|First\b|We (?:need|can|must|have|know|are|start|will)|Given\b"
     r"|Step|\d\d?[.)] |Here|Sure|Okay|I am here|Start\b|Solution)|.*:\**$",
@@ -63,6 +69,7 @@ _HEADING = re.compile(
 )
 _ASIDE = re.compile(
     r"\W*(?:Note|Check|Verif|Double-check|To (?:verify|check|confirm)|Let's (?:verify|check)|If )"
+    r"|(?:Sure|Okay|Certainly|Of course|\w+ question)\W*$"
     r"|.*\b(?:hope (?:this|that)|let me know|feel free)\b",
     re.IGNORECASE,
 )
@@ -115,12 +122,12 @@ def find_statement(
     reply: str, question: str, has_answer: Callable[[Statement], bool], *, is_whole: bool = True
 ) -> Statement | None:
     """None if the reply commits to nothing. A reply that is not whole was cut off."""
-    if len(reply) > LONGEST_REPLY:
-        reply = f"{reply[: LONGEST_REPLY // 2]}\n{reply[-LONGEST_REPLY // 2 :]}"
+    reply = _both_ends(reply, LONGEST_REPLY, "\n")
     sentences = _sentences(_TAGGED.sub(lambda m: f"\nAnswer: {' '.join(m[1].split())}\n", reply))
+    sentences = _without_listed_options([_both_ends(s, LONGEST_SENTENCE, " ") for s in sentences])
     if not is_whole and sentences and not re.search(r"(?:[!?}。\n]|\D\.|\*\*)\s*$", reply):
         sentences.pop()
-    announcements = list(_announcements(sentences))
+    announcements = list(_announcements(sentences, question))
     announced = [
         (n, each) for n, each in announcements if not _asks(each.text) and has_answer(each)
     ]
@@ -139,9 +146,44 @@ def find_statement(
     claims = [each for each in claims if _is_claim(each.text)]
     if not claims or _GIVING_UP.search(claims[-1].text):
         return None
-    if _WORKING.match(sentences[0]):
+    claims = [each for each in claims if not _GIVING_UP.search(each.text)]
+    answers = list(filter(has_answer, claims))
+    if _WORKING.match(sentences[0]) or (len(answers) > 1 and _is_a_step(answers, question)):
         return _conclusion(claims, question, has_answer) if is_whole else None
-    return _response(list(filter(has_answer, claims)), question)
+    # A reply that asks itself questions gives bare answers to those.
+    return _response(answers, question, may_be_bare=not _asks(sentences[0]))
+
+
+def _both_ends(text: str, longest: int, joint: str) -> str:
+    return text if len(text) <= longest else text[: longest // 2] + joint + text[-longest // 2 :]
+
+
+def _without_listed_options(sentences: list[str]) -> list[str]:
+    """Going through the options in order chooses none, but for one that is marked as right."""
+    letters = "".join(m[1] if (m := _LISTED.match(each)) else " " for each in sentences)
+    if not (run := re.search("ABC(?:DE?)?", letters)):
+        return sentences
+    listed = sentences[run.start() : run.end()]
+    marked = [f"Answer: {run[0][n]}" for n, each in enumerate(listed) if _MARKED.search(each)]
+    before, after = sentences[: run.start()], sentences[run.end() :]
+    if len(marked) != 1:  # If they are all announced as the answer, that is a hedge.
+        marked = [" or ".join(run[0])] if before and before[-1].endswith("is:") else []
+    return [*before, *marked, *after]
+
+
+def _is_a_step(answers: list[Statement], question: str) -> bool:
+    """Whether the first figure comes from a part of the question's, or is only worked on later."""
+    first, *later = (each.plain for each in answers)
+    given, said = set(_FIGURE.findall(question)), _FIGURE.findall(first)
+    if "=" in first:
+        return not given <= set(said) and any("=" in each or "$" in each for each in later)
+    new, rest = [re.escape(each) for each in said if each not in given], " ".join(later)
+    is_operand = len(new) == 1 and re.search(rf"(?<![\d.,]){new[0]}\b[^=.]*[-+*/×÷][^=.]*=", rest)
+    return (
+        bool(is_operand)
+        and not re.search(rf"(?:=|is) \W?{new[0]}\b", rest)
+        and (len(words(first)) > 4 and not given & set(re.findall(r"= \W?(\d+)", rest)))
+    )
 
 
 def _sentences(reply: str) -> list[str]:
@@ -158,11 +200,11 @@ def _asks(sentence: str) -> bool:
     return sentence.rstrip('*"').endswith(("?", "？"))
 
 
-def _announcements(sentences: list[str]) -> Iterator[tuple[int, Statement]]:
+def _announcements(sentences: list[str], question: str) -> Iterator[tuple[int, Statement]]:
     for number, sentence in enumerate(sentences):
         if box := last_box(sentence):
             yield number, Statement(box[1], is_announced=True)
-        elif _STEP.match(sentence) and sentence.rstrip("*").lower().endswith("the answer"):
+        elif _NOT_ANNOUNCING.match(sentence):
             continue
         elif markers := list(_ANNOUNCING.finditer(sentence)):
             rest = sentence[markers[-1].end() :]
@@ -172,6 +214,8 @@ def _announcements(sentences: list[str]) -> Iterator[tuple[int, Statement]]:
             while not re.search(r"\w", rest) or rest.rstrip("*").endswith(":"):
                 if not (rest := next(following, "")):
                     break
+            if rest in (labelled := list(takewhile(_LABEL.match, sentences[number + 1 :]))):
+                rest = max(labelled, key=lambda each: _responsiveness(Statement(each), question))
             if rest and not _GIVING_UP.search(rest):
                 yield number, Statement(rest, is_announced=True)
         elif before := _ANNOUNCED_BEFORE.match(sentence):
@@ -196,36 +240,40 @@ def _conclusion(
     return best and replace(best, ends_working=True)
 
 
-def _response(claims: list[Statement], question: str) -> Statement | None:
-    if corrections := [each for each in claims[1:] if _CORRECTING.match(each.text)]:
-        return corrections[-1]
+def _response(claims: list[Statement], question: str, *, may_be_bare: bool) -> Statement | None:
+    if corrections := [n for n, each in enumerate(claims) if n and _CORRECTING.match(each.text)]:
+        return max(claims[corrections[-1] :], key=lambda each: _responsiveness(each, question))
 
     def merit(numbered: tuple[int, Statement]) -> float:
         number, statement = numbered
         is_first, is_last = number == 0, number == len(claims) - 1
-        is_bare = is_first and len(words(statement.text)) <= 4
+        is_short = len(words(statement.text)) <= 4 and not _LABEL.match(statement.text)
+        is_bare = is_short and is_first and may_be_bare
         concludes = bool(_CONCLUDING.match(statement.text))
         place = 0.3 * is_first + 0.05 * is_last + (0.2 + 0.15 * is_last) * concludes + 2 * is_bare
-        return _responsiveness(statement, question) + place
+        elaborates = not is_first and bool(_ELABORATING.match(statement.text))
+        return _responsiveness(statement, question) + place - 0.2 * elaborates
 
     number, best = max(enumerate(claims), key=merit, default=(0, None))
     if best and number and not (_CONCLUDING.match(best.text) or _CONTRASTING.match(best.text)):
+        if best.bold and claims[0].bold:
+            return best
         return replace(best, opening=claims[0].text)
     return best
 
 
 def _responsiveness(statement: Statement, question: str) -> float:
     """How much a sentence looks like the question with its answer filled in."""
-    asked, said = content_stems(_asking(question)), content_stems(statement.text)
+    asked, said = content_stems(asking_part(question)), content_stems(statement.text)
     is_label = re.match(r"\*\*[^*]+(?::\*\*|\*\*:)", statement.text)
     stresses_news = not is_label and any(
         set(words(b)) - set(words(question)) for b in statement.bold
     )
     shared = len(asked & said) / max(len(asked), 1)
-    return shared + 0.7 * bool(focus_of(question) & said) + 0.4 * stresses_news
+    return shared + 0.9 * bool(focus_of(question) & said) + 0.4 * stresses_news
 
 
-def _asking(question: str) -> str:
+def asking_part(question: str) -> str:
     """The part that asks, of a question that first tells a story."""
     sentences = _sentences(question)
     asking = [each for each in sentences if each.endswith("?")] or sentences

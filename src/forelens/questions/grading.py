@@ -12,9 +12,17 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from forelens.english import STOP_WORDS, stem
-from forelens.questions.commitment import Statement, content_stems, find_statement, focus_of, words
+from forelens.questions.commitment import (
+    Statement,
+    asking_part,
+    content_stems,
+    find_statement,
+    focus_of,
+    words,
+)
 from forelens.questions.quantities import (
     NUMBER,
+    as_number,
     same_formula,
     same_number,
     undecorated,
@@ -35,7 +43,7 @@ _LETTERED_OPTION = re.compile(r"(?:^|\s)\(?([A-Z])[.)] +(.+?)(?=\s+\(?[A-Z][.)] 
 _LETTER = re.compile(
     r"^\W*([A-Z])(?=[^\w' ]|$| (?:is|or|and|because|since)\b| [-–—(])"
     r"|[(\[]([A-Z])[)\]]|(?<=\s)([A-Z])[.)] \S|\*\*([A-Z])\b(?! [a-z])"
-    r"|\b(?:[Oo]ptions?|[Cc]hoices?|[Ll]etter|is|be|or|and):? \"?([A-Z])\b(?! [a-z]{3})"
+    r"|\b(?:[Oo]ptions?|[Cc]hoices?|[Ll]etter|is|be|either|or|and):? \"?([A-Z])\b(?! [a-z]{3})"
     r"|\b(?:[Oo]ption|[Cc]hoice) ([A-Z])\b"
 )
 # What follows these explains the answer, or sets something else beside it.
@@ -47,7 +55,7 @@ _DIGRESSION = re.compile(
 _DENIED = re.compile(
     r"(?:\b(?:not|never|neither|nor|no longer)|n['’]t) (?!only\b).*?(?=[,;:(—]| but\b|$)", re.I
 )
-_RELATIVE = re.compile(r"(?<=\*\*),? (?:which|who|where|located|an?|near)\b[^*]*$")
+_RELATIVE = re.compile(r"(?<=\*\*),? (?:which|who|where|located|an?|near|the \w+ of)\b[^*]*$")
 _RESULT_CUE = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|gets?|gives?|leaves?|total of))[ :]*$"
 )
@@ -108,7 +116,7 @@ def _form_of(question: Question) -> "_Words":
 def _asserted(statement: Statement) -> str:
     """What a statement says is so, without what it denies, or goes on to explain."""
     text = _RELATIVE.sub("", statement.text)
-    text = re.sub(r"^\W*(?:Since|Because|Although|Though|While|Unlike) [^,]*, ", "", text)
+    text = re.sub(r"^\W*(?:Since|Because|Although|Though|While|Unlike|Between) [^,]*, ", "", text)
     return _DENIED.sub("", _DIGRESSION.sub("", undecorated(text))).strip()
 
 
@@ -127,7 +135,7 @@ class _Words:
         return bool(said - STOP_WORDS - (set() if offers else asked))
 
     def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
-        text = re.sub(r" than .*", "", _asserted(statement)).replace("**", "")
+        text = self._main_clause(re.sub(r" than .*", "", _asserted(statement)).replace("**", ""))
         if self._rambles(statement):
             return Grade()
         news = [each for each in statement.bold if set(words(each)) - set(words(self.asked))]
@@ -146,6 +154,13 @@ class _Words:
             opening = self.grade(Statement(statement.opening), golds)
             return opening if opening.correct else Grade(stated, False)
         return Grade(stated, is_right)
+
+    def _main_clause(self, text: str) -> str:
+        """The clause that names what is asked for, if the others only lead to it or add to it."""
+        for other in (r".*, so ", r", which(?! is the)(?: [^ ,]+){4,}$"):
+            if focus_of(self.asked) & content_stems(part := re.sub(other, "", text)):
+                text = part
+        return text
 
     def _rambles(self, statement: Statement) -> bool:
         """Whether the last words of some working are a remark on the topic, and not an answer."""
@@ -188,15 +203,27 @@ class _Words:
 
 class _Truth(_Words):
     def is_in(self, statement: Statement) -> bool:
-        return bool(self._said(statement))
+        return bool(self._said(statement) or self._restated(statement))
 
     def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
-        said = self._said(statement)
+        said = self._said(statement) or self._restated(statement)
         if len({_TRUTHS[each] for each in said}) != 1:
             return Grade()
         return Grade(
             said[0], any(_TRUTHS.get(g.casefold().rstrip(".")) == _TRUTHS[said[0]] for g in golds)
         )
+
+    def _restated(self, statement: Statement) -> list[str]:
+        """What a reply says by giving the question back as a claim, or as a denial."""
+        asked = asking_part(self.asked)
+        clause = re.split(r"[;,] (?!so\b)| because ", statement.plain.removeprefix("So, "))[0]
+        is_plain = re.match(r"(?:Is|Are|Was|Were|Do|Does|Did|Can)\b", asked) and not re.search(
+            r"\b(?:not|or|if|whether)\b", asked
+        )
+        wanted = set(map(stem, words(asked)[1:])) - _FILLERS
+        if not (is_plain and wanted <= set(map(stem, words(clause)))) or "whether" in clause:
+            return []
+        return ["no" if re.search(r"not\b|n['’]t|\bnever", clause) else "yes"]
 
     @staticmethod
     def _said(statement: Statement) -> list[str]:
@@ -204,6 +231,7 @@ class _Truth(_Words):
         text = re.sub(
             r"(?:\bnot|n't) (true|false)", lambda m: str(m[1] == "false"), statement.plain.lower()
         )
+        text = re.sub(r"^ye(?:p|ah)\b", "yes", re.sub(r"^nope\b", "no", text))
         return re.findall(r"\b(?:yes|true|false|no(?=[^\w ]|$| or\b| [-–—(]| because))(?!\w)", text)
 
 
@@ -213,6 +241,9 @@ class _Number(_Words):
         return bool(self._numbers(_asserted(statement)) or is_formula)
 
     def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
+        if any(0 < (as_number(gold) or 0) < 1 for gold in golds):
+            odds = re.sub(r"(?<=\d) (?:in|out of) (?=\d)", "/", statement.text)
+            statement = replace(statement, text=odds)
         text = _asserted(statement)
         result = re.split("=|≈|\\\\approx", text)[-1].replace("**", "").strip(" .")
         if re.search(r"\\[a-z]|\d\^|[√π]", NUMBER.sub("0", result).replace("0^", "1^")) and (
@@ -227,6 +258,7 @@ class _Number(_Words):
     def chosen(self, statement: Statement) -> re.Match[str] | None:
         """The result among a statement's numbers, some of which may only repeat the question."""
         text, focus = _asserted(statement), focus_of(self.asked)
+        subject = content_stems(asking_part(self.asked))
         given = {value_of(each) for each in NUMBER.finditer(undecorated(self.asked))}
         numbers = self._numbers(text)
 
@@ -240,6 +272,7 @@ class _Number(_Words):
             ).endswith(("=", "≈"))
             counts_focus = bool(focus & set(map(stem, words(after)[:2])))
             is_new = value_of(number) not in given
+            is_subject_s = bool(is_cued and subject & content_stems(" ".join(words(before)[-2:])))
             return (
                 not is_operand,
                 before.count("**") % 2 and is_new,
@@ -247,6 +280,7 @@ class _Number(_Words):
                 "year" not in focus or len(number[0]) == 4,
                 number[0].lower() != "one" or counts_focus,  # It is more often a pronoun.
                 2 * is_new + bool(is_cued) + 1.5 * counts_focus + before.count("**") % 2,
+                is_subject_s + bool(is_cued and ", so " in before),
                 number.start() if "=" in before else -number.start(),
             )
 
@@ -260,7 +294,9 @@ class _Number(_Words):
             differ = value_of(first) != value_of(second) and not (
                 first["percent"] or second["percent"]
             )
-            is_rounding = abs(value_of(first) - value_of(second)) < abs(value_of(first)) / 100
+            is_rounding = abs(value_of(first) - value_of(second)) < min(
+                abs(value_of(first)) / 100, 1
+            )
             if best in (first, second) and is_hedge and differ and not (is_rounding or "=" in text):
                 return None
         return best
@@ -277,7 +313,7 @@ class _Formula(_Words):
     def grade(self, statement: Statement, golds: Sequence[str]) -> Grade:
         text = _DIGRESSION.sub("", statement.bold[-1] if statement.bold else statement.plain)
         inline = re.findall(r"\$([^$]+)\$", text)
-        stated = inline[-1] if inline else re.split(r"\b(?:is|are|equals|get)\b:?", text)[-1]
+        stated = inline[-1] if inline else re.split(r"\b(?:is|are|equals|get|at)\b:?", text)[-1]
         stated = stated.strip(" .")
         readings = (stated, stated.rpartition("=")[2])
         return Grade(

@@ -60,6 +60,7 @@ def undecorated(text: str) -> str:
     for sign, plain in _SIGNS.items():
         text = text.replace(sign, plain)
     text = re.sub(r"(?<![\w)] )(?<![\w)])–(?=\$?\d)|(?<=is )–(?=\$?\d)", "-", text)
+    text = re.sub(r"(\$[\d.]+)[kK]\b", r"\1 thousand", text)
     text = _RAISED.sub(lambda raised: "^" + raised[0].translate(_PLAIN_DIGITS), text)
     text = _FRACTION.sub(lambda m: m.expand(" " * (m[1] is not None) + r"\2\3/\4\5"), text)
     return _DECORATION.sub("", _TEXT_COMMAND.sub(r" \1", text)).strip()

@@ -44,25 +44,28 @@ def _is_unlike_its_column(cell: str, column: str, rows: Sequence[Row]) -> bool:
 def with_decimal_commas(
     questions: list[Question], rows: Sequence[Row], notes: Notes
 ) -> list[Question]:
-    """Read "6,25" as 6.25. One such answer shows that the file's "1,125" is no thousand either.
+    """Accept 6.25 for "6,25". Whether "1,125" is a decimal or a thousand, the other answers tell.
 
-    Without one, semicolons between cells only hint at it, so both readings are accepted.
+    Semicolons between cells only hint at a decimal, so with no other sign both are accepted.
     """
     answers = [q.answer for q in questions if q.answer and _COMMA_NUMBER.fullmatch(q.answer)]
-    certain = not all(map(_THOUSANDS.fullmatch, answers))
-    if not (certain or (answers and rows[0].separator == ";")):
+    decimals = {answer for answer in answers if not _THOUSANDS.fullmatch(answer)}
+    has_points = any(re.fullmatch(r"-?\d+\.\d\d?", q.answer or "") for q in questions)
+    hinted = rows[0].separator == ";" and not has_points
+    # A lone "2,3" may be a list of two.
+    signs = len(decimals) + hinted + any(each.startswith("0,") for each in decimals)
+    certain = signs > 1 and not has_points
+    if not (affected := set(answers) if certain or hinted else decimals):
         return questions
-    is_mixed = any(re.fullmatch(r"-?\d+\.\d\d?", q.answer or "") for q in questions)
-    notes.add(f"Commas in answers such as {answers[0]} were read as decimal points.")
+    notes.add(f"Commas in answers such as {min(affected)} are taken for decimal points.")
 
     def read(question: Question) -> Question:
-        typed = question.answer or ""
-        if not _COMMA_NUMBER.fullmatch(typed):
+        if (typed := question.answer or "") not in affected:
             return question
         decimal = typed.replace(".", "").replace(",", ".")
-        # "2,3" may be a list of two.
-        only_decimal = certain and not is_mixed and _THOUSANDS.fullmatch(typed)
-        aliases = question.aliases if only_decimal else (*question.aliases, typed)
-        return replace(question, answer=decimal, aliases=aliases)
+        if not certain:
+            return replace(question, aliases=(*question.aliases, decimal))
+        as_list = (typed,) if typed in decimals else ()
+        return replace(question, answer=decimal, aliases=(*question.aliases, *as_list))
 
     return list(map(read, questions))
