@@ -38,7 +38,7 @@ def finished(model_folder, tmp_path_factory):
 
 def test_results_go_to_standard_output_and_progress_to_standard_error(finished):
     _, (_, out, err) = finished
-    assert "too few questions" in out
+    assert "Too few questions" in out
     assert "Thinking 8/8" in err
     assert "Thinking 8/8" not in out
 

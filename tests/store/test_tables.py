@@ -72,12 +72,12 @@ def test_stored_and_missing_readings_make_up_the_whole(keys, data):
         folder = RunFolder(path)
         scatter(data, folder.traces, [key for key in keys if key not in lost], traces_table)
         scatter(data, folder.readings, done, readings_table)
-        drop_orphans(folder)
+        drop_orphans(folder, LENSES)
         scatter(data, folder.traces, sorted(lost), traces_table)
 
         rows = [row for table in folder.readings.tables() for row in table.to_pylist()]
         stored = [((row["question_id"], row["sample"]), row["lens"]) for row in rows]
-        shards = missing_readings(folder, LENSES, reach=24)
+        shards = missing_readings(folder, LENSES, 24, lambda _: True)
         missing = [(t.key, lens) for each in shards for t in each.traces for lens in each.lenses]
     assert sorted(stored) == sorted(row for row in done if row[0] not in lost)
     assert sorted(stored + missing) == sorted(every)
