@@ -5,7 +5,7 @@ PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 .PHONY: run test lint benchmark
 
 run: $(VENV)/.installed
-	$(VENV)/bin/forelens run --limit 48
+	$(VENV)/bin/forelens run
 
 test: $(VENV)/.developing
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses auto --dist loadfile
