@@ -195,3 +195,28 @@ def test_what_a_reader_would_take_the_answer_to_be(asked, gold, reply, correct):
 )
 def test_a_reply_that_was_cut_off_counts_only_what_it_finished_saying(reply, correct):
     assert grade(reply, Question("1", "How many?", answer="12"), is_whole=False).correct is correct
+
+
+PETS = "Tom has a dog. Ann has a cat. Who has a dog?"
+HEIGHTS = "Tom is taller than Ann. Ann is taller than Bo. Who is the shortest?"
+TOWER = "The Eiffel Tower is in Paris, far from Lyon.\n\nWhere is the Eiffel Tower?"
+
+
+@pytest.mark.parametrize(
+    ("asked", "gold", "reply", "correct"),
+    [
+        (PETS, "Tom", "Tom", True),
+        (PETS, "Tom", "Ann.", False),
+        (PETS, "Tom", "Tom has a dog.", True),
+        (PETS, "Tom", "Ann has a cat. So Tom has a dog.", True),
+        (HEIGHTS, "Bo", "Bo is the shortest.", True),
+        (HEIGHTS, "Bo", "Ann is taller than Bo. Therefore, Ann is the shortest.", False),
+        (HEIGHTS, "Bo", "Tom is taller than Ann, and Ann than Bo. So Bo is the shortest.", True),
+        (TOWER, "Paris", "The Eiffel Tower is in Paris.", True),
+        (TOWER, "Paris", "The Eiffel Tower is in Lyon. It is far from Paris.", False),
+        (TOWER, "Paris", "The passage doesn't say, so I cannot answer.", None),
+        ("Who is the father of Tom?", "Bo", "Tom.", False),
+    ],
+)
+def test_an_answer_may_stand_in_the_question(asked, gold, reply, correct):
+    assert grade(reply, Question("q", asked, answer=gold)).correct is correct

@@ -21,6 +21,8 @@ from forelens.english import STOP_WORDS, stem
 LONGEST_REPLY, LONGEST_SENTENCE = 20_000, 1_000
 # A worked reply's conclusion is among this many of its last sentences.
 CLOSING_SENTENCES = 3
+# So few words by themselves are an answer, even if the question has them.
+BARE_WORDS = 3
 
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
@@ -51,6 +53,7 @@ _NOT_ANNOUNCING = re.compile(r"If you mean|\W*(?:Step \d+|\d\d?[.)] ).*the answe
 _LISTED = re.compile(r"\W*([A-E])[.):]\** ")
 _MARKED = re.compile(r"(?<!not )\bcorrect\b", re.IGNORECASE)
 _LABEL = re.compile(r"[^:]{1,40}:\** \S")
+_NAME = re.compile(r"[\w\s*\"'.-]+")
 _FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
 _WORKING = re.compile(
     r"\W*(?:To |In order to|Let[ '’]|First\b|We (?:need|can|must|have|know|are|start|will)|Given\b"
@@ -148,6 +151,8 @@ def find_statement(
         return None
     claims = [each for each in claims if not _GIVING_UP.search(each.text)]
     answers = list(filter(has_answer, claims))
+    if not answers and is_whole and len(words(reply)) <= BARE_WORDS and _NAME.fullmatch(reply):
+        answers = list(filter(has_answer, [replace(claims[0], is_announced=True)]))
     if _WORKING.match(sentences[0]) or (len(answers) > 1 and _is_a_step(answers, question)):
         return _conclusion(claims, question, has_answer) if is_whole else None
     # A reply that asks itself questions gives bare answers to those.
@@ -248,7 +253,8 @@ def _response(claims: list[Statement], question: str, *, may_be_bare: bool) -> S
         number, statement = numbered
         is_first, is_last = number == 0, number == len(claims) - 1
         is_short = len(words(statement.text)) <= 4 and not _LABEL.match(statement.text)
-        is_bare = is_short and is_first and may_be_bare
+        repeats = len(words(statement.text)) > 2 and statement.plain in _sentences(question)
+        is_bare = is_short and is_first and may_be_bare and not repeats
         concludes = bool(_CONCLUDING.match(statement.text))
         place = 0.3 * is_first + 0.05 * is_last + (0.2 + 0.15 * is_last) * concludes + 2 * is_bare
         elaborates = not is_first and bool(_ELABORATING.match(statement.text))

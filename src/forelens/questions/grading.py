@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from forelens.english import STOP_WORDS, stem
 from forelens.questions.commitment import (
+    BARE_WORDS,
     Statement,
     asking_part,
     content_stems,
@@ -35,6 +36,7 @@ REMARK_WORDS = 6
 
 _ARTICLES = ("a", "an", "the")
 _FILLERS = {*_ARTICLES, "is", "to", "of", "in", "as", "so", "it", "answer"}
+_LIKE_WORDS = ("A", "Am", "As", "At", "Be", "He", "I", "In", "It", "No", "So")
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 _FORMULA = re.compile(
     r"[\\^_{}=<>√π]|\w ?[+*] ?\w|\d ?[-/] ?[a-z]\b|\bpi\b|^[(\[]|^[\W\d]*$|^\d+[a-z]$"
@@ -128,9 +130,10 @@ class _Words:
 
     def is_in(self, statement: Statement) -> bool:
         """Whether it adds something to the question, or picks from what the question offers."""
-        said, asked = set(words(statement.plain)) - _FILLERS, set(words(self.asked))
+        # The answer may well stand in a passage that comes before the asking.
+        said, asked = set(words(statement.plain)) - _FILLERS, set(words(asking_part(self.asked)))
         offers = re.search(r"\bor\b|odd one|which of|among", self.asked, re.IGNORECASE)
-        if statement.is_announced and len(words(statement.plain)) <= 3:
+        if statement.is_announced and len(words(statement.plain)) <= BARE_WORDS:
             return bool(words(statement.plain))
         return bool(said - STOP_WORDS - (set() if offers else asked))
 
@@ -175,10 +178,9 @@ class _Words:
         if not wanted or re.search(r"[+#]$", gold):
             return gold.casefold() in text.casefold()
         if len(gold) <= 2 and gold[0].isupper():  # The symbol I is no pronoun, nor He.
+            opening = rf"(?<!^{re.escape(gold)}(?= [a-z]))" * (gold in _LIKE_WORDS)
             return (
-                re.search(rf"(?<!\w){re.escape(gold)}(?!\w)(?<!^{re.escape(gold)}(?= [a-z]))", text)
-                is not None
-                or said == wanted
+                bool(re.search(rf"(?<!\w){re.escape(gold)}(?!\w){opening}", text)) or said == wanted
             )
         # CO_2 is CO2, and a bee hive a beehive.
         joined = "".join(wanted)
@@ -262,7 +264,7 @@ class _Number(_Words):
         given = {value_of(each) for each in NUMBER.finditer(undecorated(self.asked))}
         numbers = self._numbers(text)
 
-        def merit(number: re.Match[str]) -> tuple[int, ...]:
+        def merit(number: re.Match[str]) -> tuple[float, ...]:
             before, after = text[: number.start()], text[number.end() :]
             is_operand = re.match(r" ?[-+*/×x÷=] ?[\d(]| ?=", after) or re.search(
                 r"[\d)] ?[-+*/×x÷] ?$", before
@@ -294,9 +296,8 @@ class _Number(_Words):
             differ = value_of(first) != value_of(second) and not (
                 first["percent"] or second["percent"]
             )
-            is_rounding = abs(value_of(first) - value_of(second)) < min(
-                abs(value_of(first)) / 100, 1
-            )
+            gap = abs(value_of(first) - value_of(second))
+            is_rounding = gap < 1 and gap < abs(value_of(first)) / 100
             if best in (first, second) and is_hedge and differ and not (is_rounding or "=" in text):
                 return None
         return best
