@@ -40,9 +40,9 @@ class Row:
         ours, peer = self.ours, self.peer
         cells = (
             self.stage,
-            f"{ours.seconds:.1f} s",
+            _seconds(ours),
             self.peer_name,
-            f"{peer.seconds:.1f} s" if peer else "",
+            _seconds(peer) if peer else "",
             f"{peer.seconds / ours.seconds:.2f}×" if peer else "",
             f"{self.limit_seconds / ours.seconds:.0%}" if self.limit_seconds else "",
             f"{ours.peak_bytes / 1e9:.2f}"
@@ -50,6 +50,10 @@ class Row:
             self.check,
         )
         return f"| {' | '.join(cells)} |"
+
+
+def _seconds(each):
+    return f"{each.seconds:.{1 + (each.seconds < 3)}f} s"
 
 
 def timed(work):

@@ -26,6 +26,7 @@ from forelens.lenses.lens import Lens, LogitLens
 from forelens.model.chat import Chat
 from forelens.model.model import Model
 from forelens.pipeline.steerer import Steerer
+from forelens.scoring.following import single_token
 from forelens.scoring.words import Words
 from forelens.settings import DEFAULT_MODEL, Sampling
 
@@ -43,7 +44,7 @@ def probes(
     entities = {}
     for item in items:
         with suppress(SettingsError):
-            pair = [chat.spellings(item[key])[0] for key in ("intermediate", "swap_to")]
+            pair = [single_token(item[key], chat.vocabulary) for key in ("intermediate", "swap_to")]
             entities[item["name"]] = pair
     skipped = Counter({"an entity of several tokens": len(items) - len(entities)})
     items = [item for item in items if item["name"] in entities]

@@ -1,6 +1,6 @@
 """What can be timed, by name."""
 
-from benchmarks import edits, fitting, llama_cpp, reading, studies, thinking
+from benchmarks import edits, fitting, llama_cpp, reading, resampling, studies, thinking, tracking
 from benchmarks.subjects import Subject
 
 STAGES = {
@@ -10,6 +10,8 @@ STAGES = {
     "llama-cpp": llama_cpp.smollm2,
     "smollm3": llama_cpp.smollm3,
     "read": reading.positions,
+    "track": tracking.words,
+    "resample": resampling.forced,
     "fit": fitting.one_prompt,
     "edits": edits.fixed_vectors,
     "experiments": edits.experiments,

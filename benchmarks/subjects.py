@@ -85,7 +85,7 @@ class Subject:
                 source = str(folder / "model")
                 self.model.network.save_pretrained(source)
                 self.model.chat.tokenizer.save_pretrained(source)
-            if task == "read":
+            if task != "fit":
                 fl.save_lens(self.lens, folder / "lens.pt")
             setting = {"model": source, "device": self.model.device.type, "dtype": self.model.dtype}
             torch.save(setting | inputs, folder / "inputs.pt")

@@ -29,6 +29,43 @@ def read(model, inputs, folder):
     return lambda: torch.cat(tops(False) + tops(True))
 
 
+def track(model, inputs, folder):
+    """Texts of one length go through together, as a careful user would batch them."""
+    lens, texts = JacobianLens.load(str(folder / "lens.pt")), inputs["ids"]
+    layers, last = inputs["layers"], inputs["last_only"]
+    names = [f"blocks.{layer}.hook_resid_post" for layer in layers]
+
+    @torch.no_grad()
+    def ranks():
+        found = [None] * len(texts)
+        for length in sorted(set(map(len, texts))):
+            alike = [number for number, ids in enumerate(texts) if len(ids) == length]
+            for start in range(0, len(alike), 64):
+                batch = alike[start : start + 64]
+                tokens = torch.tensor([texts[n] for n in batch], device=inputs["device"])
+                cache = model.run_with_cache(tokens, names_filter=names, return_type=None)[1]
+                spellings = torch.tensor([inputs["words"][n] for n in batch], device=tokens.device)
+                rows = []
+                for use_jacobian in (False, True):
+                    for layer, name in zip(layers, names, strict=True):
+                        states = cache[name][:, -1:] if last else cache[name]
+                        states = lens.transport(states, layer) if use_jacobian else states
+                        log_probs = model.unembed(
+                            model.ln_final(states.to(inputs["dtype"]))
+                        ).log_softmax(-1)
+                        own = log_probs.gather(
+                            2, spellings[:, None].expand(-1, states.shape[1], -1)
+                        )
+                        rows.append((log_probs > own.amax(-1, keepdim=True)).sum(-1) + 1)
+                for number, own in zip(batch, torch.stack(rows, -1), strict=True):
+                    found[number] = own.flatten().cpu()
+        return torch.cat(found)
+
+    if len(texts) == 1:  # So short a call is timed warm, on both sides.
+        ranks()
+    return ranks
+
+
 def fit(model, inputs, folder):
     # Whether text gets a BOS is the tokenizer's habit; both sides must fit on the same ids.
     model.to_tokens = lambda *_, **__: torch.tensor([inputs["ids"]], device=inputs["device"])
@@ -46,7 +83,7 @@ def main(task, folder):
     model = TransformerBridge.boot_transformers(
         inputs["model"], device=inputs["device"], dtype=inputs["dtype"]
     )
-    work = {"read": read, "fit": fit}[task](model, inputs, folder)
+    work = {"read": read, "track": track, "fit": fit}[task](model, inputs, folder)
     started = time.perf_counter()
     result = work()
     seconds = time.perf_counter() - started

@@ -102,7 +102,7 @@ def test_help_and_finished_runs_need_no_torch(finished):
         ("run MODEL --model MODEL --lens logit", "folder goes after --out"),
         ("run --model MODEL --lens logit --device tpu", "not available"),
         ("run absent.csv --model MODEL --lens logit", "no question file"),
-        ("peek Why? --model MODEL --lens logit --track floccinaucity", "not one token"),
+        ("peek Why? --model MODEL --lens logit --raw --seed 1", "leave out seed"),
         ("fit jacobian --model MODEL --corpus absent.txt --out lens.pt", "no corpus"),
         ("report .", "not a forelens run"),
         ("steer absent", "not a forelens run"),
@@ -139,7 +139,11 @@ def test_an_unknown_setting_is_refused(tmp_path):
 def test_a_real_question_file_is_shown_one_object_a_line(public_data):
     status, out, _ = forelens_process("questions", public_data / "gsm8k-200.jsonl", "--json")
     rows = [json.loads(line) for line in out.splitlines()]
-    assert (status, len(rows), list(rows[0])) == (0, 200, ["id", "kind", "question", "answer"])
+    assert (status, len(rows), list(rows[0])) == (
+        0,
+        200,
+        ["id", "kind", "question", "answer", "messages"],
+    )
     assert rows[0]["answer"] == "18"
 
 
@@ -153,17 +157,7 @@ def test_the_shipped_lens_belongs_to_the_default_model_and_reads_a_fact(smollm2)
         smollm2.head.top(steerer.lens.transport(state, layer), 1)[1].item()
         for layer, state in states.items()
     ]
-    assert smollm2.chat.spellings("Paris")[0] in best
-
-
-def test_a_peek_replaces_a_page_and_no_other_file(model_folder, tmp_path):
-    seen = fl.peek("Why?", model_folder, lenses=["logit"], max_new_tokens=2)
-    for name in ("questions.csv", "peek.html"):
-        (tmp_path / name).write_text("mine")
-    with pytest.raises(SettingsError, match="left alone"):
-        seen.save(tmp_path / "questions.csv")
-    assert (tmp_path / "questions.csv").read_text() == "mine"
-    assert "Why?" in seen.save(tmp_path / "peek.html").read_text(encoding="utf-8")
+    assert smollm2.chat.encode(" Paris")[0] in best
 
 
 def test_a_question_file_in_place_of_a_study_is_refused():

@@ -14,8 +14,8 @@ from tests.support.command import forelens
 from tests.support.instruments import build_instruments
 
 NAMES = """ForelensError Lens Question Results Steerer Study Trace compare fit_future fit_jacobian
-    fit_tuned generate load_lens load_model load_questions peek read rescore run save_lens steer
-    thinking"""
+    fit_tuned generate load_lens load_model load_questions peek read resample rescore run save_lens
+    states steer thinking track"""
 POSITIONAL = {
     "run": "study out",
     "steer": "run",
@@ -28,7 +28,11 @@ POSITIONAL = {
     "load_questions": "source",
     "fit_jacobian": "model corpus",
     "fit_tuned": "model corpus",
-    "load_lens": "source",
+    "load_lens": "source model",
+    "resample": "run",
+    "read": "model texts lenses",
+    "track": "model texts words lenses",
+    "states": "model texts",
     "save_lens": "lens path",
     "Steerer": "model lens",
 }
@@ -36,15 +40,16 @@ PLACE = "--device --trust-remote-code --ray --gpus-per-worker"
 SAMPLING = "--seed --max-new-tokens --temperature --top-p --top-k --markers"
 SCORING = "--horizons --top-words --margin --published-margin"
 COLUMNS = """--sheet --question-column --answer-column --id-column --kind-column --choices-column
-    --context-column"""
+    --context-column --system-column"""
 FIT = f"--out --model --corpus --prompts --revision --dtype {PLACE}"
 FLAGS = {
     "run": f"""--model --lens --out --limit --samples --positions --traces --preset --config
         --donors --revision --dtype {SAMPLING} {SCORING} {COLUMNS} {PLACE}""",
     "steer": f"--limit --only --model --lens {PLACE}",
     "thinking": f"--limit --removals --model --lens {PLACE}",
-    "report": f"--out {SCORING}",
-    "peek": f"""--track --out --model --lens --revision --device --dtype --trust-remote-code
+    "resample": f"--limit --only --model --lens {PLACE}",
+    "report": f"--out --pair-by-id {SCORING}",
+    "peek": f"""--raw --track --out --model --lens --revision --device --dtype --trust-remote-code
         {SAMPLING}""",
     "questions": f"--json {COLUMNS}",
     "fit jacobian": f"{FIT} --layers",
@@ -132,9 +137,8 @@ def test_the_stages_alone(planner, tmp_path):
     traces = fl.generate(model, [question], samples=2, max_new_tokens=90, seed=1, **UNSORTED)
     readings = fl.read(model, traces, ["logit", lens], positions="all")
     assert (len(readings), sum(traces[1].output_ids)) == (574, 32403)
-    assert (
-        " ".join(readings) == "question_id sample position lens layer top_ids top_logits top_words"
-    )
+    columns = "question_id sample position lens layer top_ids top_logits top_words text token"
+    assert " ".join(readings) == columns
 
     word = model.chat.vocabulary.label(readings["top_ids"].iloc[0][0])
     seen = fl.peek(question.text, model, track=word, lenses=[lens], max_new_tokens=30)

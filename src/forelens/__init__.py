@@ -11,7 +11,8 @@ from forelens.records import Question, Trace, Verdict
 from forelens.settings import Study
 
 if TYPE_CHECKING:
-    from forelens.lenses.files import load_lens, save_lens
+    from forelens.lenses.catalog import load_lens
+    from forelens.lenses.files import save_lens
     from forelens.lenses.lens import FittedLens, Lens
     from forelens.model.loading import load_model
     from forelens.model.model import Model
@@ -27,7 +28,8 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # These are imported on first use, as most of them load torch.
 _MODULES = {
-    "lenses.files": ["load_lens", "save_lens"],
+    "lenses.catalog": ["load_lens"],
+    "lenses.files": ["save_lens"],
     "lenses.lens": ["FittedLens", "Lens"],
     "model.loading": ["load_model"],
     "model.model": ["Model"],

@@ -8,12 +8,13 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, Unpack
 
 from forelens.errors import SettingsError
 from forelens.records import Question, Trace
 from forelens.settings import (
     DEFAULT_MODEL,
+    QUESTIONS,
     SWITCH,
     TEXT,
     TEXT_OR_OBJECT,
@@ -23,6 +24,7 @@ from forelens.settings import (
     GenerateSettings,
     Layers,
     PeekSettings,
+    QuestionSource,
     ReadSettings,
     ScoringSettings,
     Setting,
@@ -36,6 +38,7 @@ from forelens.settings import (
 
 if TYPE_CHECKING:
     import pandas as pd
+    from torch import Tensor
 
     from forelens.lenses.lens import FittedLens, LensSource
     from forelens.model.loading import ModelSource, Tokenizer
@@ -51,10 +54,13 @@ __all__ = [
     "generate",
     "peek",
     "read",
+    "resample",
     "rescore",
     "run",
+    "states",
     "steer",
     "thinking",
+    "track",
 ]
 
 Parameters = ParamSpec("Parameters")
@@ -87,6 +93,11 @@ Corpus = Annotated[
 LensFile = Annotated[
     str | Path | None, Setting("A .safetensors file, or .pt for a released format.", TEXT, "FILE")
 ]
+
+Texts: TypeAlias = "str | Trace | Sequence[str | Sequence[int] | Trace | Question] | pd.DataFrame"
+"""Strings, token ids, traces, `results.traces`, or questions, which stand for their prompts."""
+Positions: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | slice | int | Literal["all"] | None
+"""A list or a slice for all the texts, or one for each. For traces, also a count."""
 
 
 def public(
@@ -190,6 +201,33 @@ def thinking(
     return run_experiment("thinking", run, options, model, tokenizer, lenses, settings)
 
 
+@public("resample")
+def resample(
+    run: RunArgument,
+    *,
+    limit: Annotated[int, Setting("Reported questions to resample.", whole(), "N")] = 100,
+    only: Annotated[
+        str | Sequence[str],
+        Setting(
+            "Run just this.", list_of(one_of("words", "answers"), empty=False), "words|answers"
+        ),
+    ] = ("words", "answers"),
+    model: MovedModel = None,
+    tokenizer: "Tokenizer | None" = None,
+    lenses: MovedLenses = (),
+    **settings: Unpack[ExperimentSettings],
+) -> "Results":
+    """Cut a run's thoughts and go on, to see what is decided. Run it again to resume.
+
+    `words` asks which coming words fresh continuations predict. `answers` asks when the answer is
+    decided, written and held, and gives `results.answers`. The rest is as for `steer`.
+    """
+    from forelens.pipeline.experiment import run_experiment
+
+    options = {"limit": limit, "only": only}
+    return run_experiment("resampling", run, options, model, tokenizer, lenses, settings)
+
+
 @public("fit jacobian")
 def fit_jacobian(
     model: ModelArgument = DEFAULT_MODEL,
@@ -245,7 +283,7 @@ def fit_future(
     model: ModelArgument = DEFAULT_MODEL,
     *,
     questions: Annotated[
-        str | Path | None, Setting("Think about these; else made-up ones.", TEXT, "FILE")
+        QuestionSource | None, Setting("Think about these; else made-up ones.", QUESTIONS, "FILE")
     ] = None,
     traces: Annotated[
         "RunSource | Sequence[RunSource]",
@@ -295,32 +333,42 @@ def rescore(
 
 @public()
 def compare(
-    runs: "Sequence[RunSource]", out: str | Path | None = None, **settings: Unpack[ScoringSettings]
+    runs: "Sequence[RunSource]",
+    out: str | Path | None = None,
+    *,
+    pair_by_id: Annotated[
+        bool, Setting("In a comparison, pair questions whose texts differ.", SWITCH)
+    ] = False,
+    **settings: Unpack[ScoringSettings],
 ) -> "Comparison":
     """Set runs side by side in the folder `out`, paired where they share questions.
 
-    Each is taken as it was last scored, but for any `settings`. No run's folder is changed.
+    Each is taken as it was last scored, but for any `settings`. No run's folder is changed. With
+    `pair_by_id`, a question needs only the same id, as when one run adds a hint to it.
     """
     from forelens.report.comparison import write_comparison
 
-    return write_comparison(runs, Path(out or "runs/comparison"), settings)
+    return write_comparison(runs, Path(out or "runs/comparison"), pair_by_id, settings)
 
 
 @public()
 def peek(
-    text: Annotated[str, Setting("The question.", TEXT, "TEXT", is_argument=True)],
+    text: Annotated[str, Setting("The question, or a raw text.", TEXT, "TEXT", is_argument=True)],
     model: ModelArgument = DEFAULT_MODEL,
     *,
     track: Annotated[
         str | Sequence[str], Setting("Follow this word's rank.", list_of(TEXT), "WORD")
     ] = (),
+    raw: Annotated[
+        bool, Setting("Read the text as it stands: no template, and no thinking.", SWITCH)
+    ] = False,
     tokenizer: "Tokenizer | None" = None,
     **settings: Unpack[PeekSettings],
 ) -> "Peek":
     """Show one thought beside what each lens reads at every position of it."""
     from forelens.pipeline.stages import peek_at
 
-    return peek_at(text, track, model, tokenizer, settings)
+    return peek_at(text, track, raw, model, tokenizer, settings)
 
 
 @public()
@@ -343,13 +391,64 @@ def generate(
 @public()
 def read(
     model: "ModelSource",
-    traces: Sequence[Trace],
+    texts: Texts,
     lenses: "Sequence[LensSource]" = ("logit", "jacobian"),
     *,
+    positions: Positions = None,
+    layers: Layers | int | None = None,
     tokenizer: "Tokenizer | None" = None,
     **settings: Unpack[ReadSettings],
 ) -> "pd.DataFrame":
-    """Each lens's top tokens at each of its layers, in a table like a run's `readings`."""
-    from forelens.pipeline.stages import read_in_memory
+    """Each lens's top tokens, in a table like a run's `readings`. `text` is the index in `texts`.
 
-    return read_in_memory(traces, model, tokenizer, {**settings, "lenses": lenses})
+    A string is read as it stands, by default at every position. A trace is by default read where a
+    run reads it, and a count or "all" chooses among those positions. A list or a slice reaches any,
+    and negative `positions` and `layers` count from the end.
+    """
+    from forelens.pipeline.stages import Reader
+
+    reader = Reader(model, tokenizer, texts, positions, {**settings, "lenses": lenses})
+    return reader.readings(layers)
+
+
+@public()
+def track(
+    model: "ModelSource",
+    texts: Texts,
+    words: str | Sequence[str] | Sequence[Sequence[str]],
+    lenses: "Sequence[LensSource]" = ("logit", "jacobian"),
+    *,
+    positions: Positions = None,
+    layers: Layers | int | None = None,
+    tokenizer: "Tokenizer | None" = None,
+    **settings: Unpack[ReadSettings],
+) -> "pd.DataFrame":
+    """Each word's `rank`, from 1, and `log_prob`, by `text`, `position`, `lens` and `layer`.
+
+    `words` is one list for all the texts, or a list for each. A word ranks as its best spelling,
+    with or without a space or a capital. One of several tokens is followed by its first, and has
+    `first_token_only`. The lens "output" is the model's own ranking. The rest is as for `read`.
+    """
+    from forelens.pipeline.stages import Reader
+
+    reader = Reader(model, tokenizer, texts, positions, {**settings, "lenses": lenses})
+    return reader.ranks(words, layers)
+
+
+@public()
+def states(
+    model: "ModelSource",
+    texts: Texts,
+    *,
+    positions: Positions = None,
+    layers: Layers | int | None = None,
+    tokenizer: "Tokenizer | None" = None,
+    **settings: Unpack[ReadSettings],
+) -> "dict[int, Tensor]":
+    """The residual stream by layer: [position, width], in fp32 on the CPU, text after text.
+
+    Layer l is the output of block l, before any norm. The arguments are as for `read`.
+    """
+    from forelens.pipeline.stages import Reader
+
+    return Reader(model, tokenizer, texts, positions, settings).states(layers)

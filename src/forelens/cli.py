@@ -25,7 +25,7 @@ from forelens.settings import (
     settings_of,
 )
 
-COLUMN_ROLES = ("question", "answer", "id", "kind", "choices", "context")
+COLUMN_ROLES = ("question", "answer", "id", "kind", "choices", "context", "system")
 """The setting `columns` is a flag for each of these, such as `--question-column`."""
 
 Flags = Mapping[str, tuple[Setting, Any]]
@@ -90,6 +90,8 @@ def _report(
     """Score and draw again, with no model; compare several runs."""
     if out and len(runs) == 1:
         raise typer.BadParameter("one run's report goes in its own folder.", param_hint="--out")
+    if "pair_by_id" in settings and len(runs) == 1:
+        raise typer.BadParameter("give two runs to pair.", param_hint="--pair-by-id")
     if "answers" in settings and len(runs) > 1:
         raise typer.BadParameter("correct one run at a time.", param_hint="--answers")
     if len(runs) == 1:
@@ -124,7 +126,8 @@ def _questions(
         notify(note)
     for each in found.questions:
         fields = {"id": each.id, "kind": each.kind, "question": each.text, "answer": each.answer}
-        typer.echo(json.dumps(fields))
+        messages = [{"role": role, "content": content} for role, content in each.turns]
+        typer.echo(json.dumps(fields | {"messages": messages}))
 
 
 def _experiment(command: str, **settings: Any) -> None:
@@ -193,7 +196,7 @@ def _add_commands() -> None:
     }
     with_own_output: dict[str, tuple[Callable[..., None], Flags]] = {
         "run": (_run, settings_of(Study)),
-        "report": (_report, settings_of(api.rescore)),
+        "report": (_report, settings_of(api.rescore) | settings_of(api.compare)),
         "peek": (_peek, settings_of(api.peek)),
         "questions": (_questions, of_a_file),
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
 import pyarrow as pa
@@ -23,6 +24,9 @@ FUTURE, TEXT = "future", "text"
 TEXT_LAYER = -1
 """The layer under which that baseline's readings are stored: it reads the input embeddings."""
 
+RAW = "raw"
+"""In place of a kind of reasoning: a text that is read as it stands."""
+
 Ending = Literal["stop", "length"]
 TraceKey = tuple[str, int]
 
@@ -34,7 +38,7 @@ def text_names(future_lenses: Iterable[str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Question:
-    """One question. Only `text` ever reaches the model."""
+    """One question. Only `history` and `text` ever reach the model."""
 
     id: str
     text: str
@@ -53,6 +57,13 @@ class Question:
     """A replacement for `middle`."""
     swap_answer: str | None = None
     """The answer that follows from `swap_to`."""
+    extras: tuple[tuple[str, str], ...] = ()
+    """The (name, value) of each of its file's other columns."""
+
+    @property
+    def turns(self) -> list[tuple[str, str]]:
+        """The (role, content) of all that the model is given."""
+        return [*self.history, ("user", self.text)]
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,11 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.pieces)
+
+    @cached_property
+    def token_of(self) -> dict[bytes, int]:
+        """By piece. A token goes before any byte token of the same piece, which has a lower id."""
+        return {piece: token for token, piece in enumerate(self.pieces)}
 
     def label(self, token: int) -> str:
         """One token as text. Bytes that are only part of a character show as `\\xe4`."""

@@ -13,12 +13,13 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, TypeVar, Union, get_args
 
 from forelens.errors import SettingsError
 
 if TYPE_CHECKING:
     from forelens.lenses.lens import LensSource
+    from forelens.records import Question
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRESETS = {"replication": {"model": "Qwen/Qwen3-8B", "limit": 48, "positions": 12, "donors": "any"}}
@@ -36,6 +37,11 @@ FIRST_POSITION = 16
 
 Layers = str | slice | Sequence[int]
 """A slice, a list, or either as text: "12:35" or "12,20"."""
+
+QuestionSource = str | Path | Sequence[Union[str, "Question"]]
+"""A file or an hf:// path, or the questions themselves."""
+LISTED = "python-list"
+"""What a run records as the source of questions that came in a list."""
 
 Class = TypeVar("Class", bound=type)
 
@@ -97,6 +103,10 @@ TEXT = Values("text", lambda value: isinstance(value, str))
 SWITCH = Values("true or false", lambda value: isinstance(value, bool), bool)
 TEXT_OR_OBJECT = Values("anything", lambda _: True)
 """A name on the command line, and in Python also the thing itself, checked where it is used."""
+QUESTIONS = Values(
+    "a file, or a list of strings or questions",
+    lambda value: isinstance(value, str | tuple) and value != (),
+)
 _POSITIONS = Values(
     'a whole number of at least 1, or "all"',
     lambda value: value == "all" or whole().accepts(value),
@@ -190,9 +200,13 @@ class Study:
         str | None, Setting("The model's branch, tag or commit on the hub.", TEXT, "NAME", "kept")
     ] = None
     questions: Annotated[
-        str | None,
+        QuestionSource | None,
         Setting(
-            "A file or an hf:// path; else the bank.", TEXT, "[QUESTIONS]", "kept", is_argument=True
+            "A file or an hf:// path; else the bank.",
+            QUESTIONS,
+            "[QUESTIONS]",
+            "kept",
+            is_argument=True,
         ),
     ] = None
     columns: Annotated[
@@ -297,6 +311,11 @@ class Study:
         """How many tokens of thought must follow a position for it to be read."""
         return max(*self.horizons, FORESIGHT_LAGS[-1])
 
+    @property
+    def question_file(self) -> str | None:
+        """The name of the questions' source, or None for the bank."""
+        return self.questions if isinstance(self.questions, str | None) else LISTED
+
     def with_positions(self, reasoning: str) -> Self:
         """This study, with the number of positions spelled out for this kind of reasoning."""
         return replace(self, positions=self.positions or POSITIONS[reasoning])
@@ -381,7 +400,8 @@ def layers_among(available: range, wanted: Layers | None) -> list[int]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple | range):
+    value = value.tolist() if hasattr(value, "tolist") else value  # Such as a column of a table.
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return tuple(_plain(item) for item in value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -436,9 +456,8 @@ class PeekSettings(ThoughtSettings, total=False):
 
 
 class ReadSettings(LoadSettings, total=False):
-    """The settings of `read`. The largest horizon says how much thought must follow a position."""
+    """The settings of `read`, `track` and `states`. The last two choose a trace's positions."""
 
-    positions: int | Literal["all"] | None
     seed: int
     horizons: Sequence[int]
 

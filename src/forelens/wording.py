@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 
-from forelens.records import OUTPUT, TEXT
+from forelens.records import OUTPUT, RAW, TEXT
 
 LONGEST_LIST = 6
 LONGEST_NAME = 40
 
 MISSING = "n/a"
-REASONING = {"native": "native thinking", "prompted": "prompted reasoning"}
+REASONING = {"native": "native thinking", "prompted": "prompted reasoning", RAW: "raw text"}
 
 
 def effect_phrase(mean: float, low: float, high: float) -> str:
@@ -35,8 +36,20 @@ def listed(items: Sequence[str], separator: str = ", ") -> str:
     return separator.join([*items[:LONGEST_LIST], *([f"and {rest:,} more"] if rest > 0 else [])])
 
 
-def shortened(name: str) -> str:
-    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 1]}…"
+def shortened(name: str, longest: int = LONGEST_NAME) -> str:
+    """Without its middle, as long names often differ only at their ends."""
+    end = longest // 3
+    return name if len(name) <= longest else f"{name[: longest - end - 1]}…{name[-end:]}"
+
+
+def distinct_short_names(names: Iterable[str], longest: int) -> dict[str, str]:
+    """Each name shortened, and numbered if another then reads the same."""
+    short = {name: shortened(name, longest) for name in names}
+    uses = Counter(short.values())
+    return {
+        name: label if uses[label] == 1 else f"{label} ({number})"
+        for number, (name, label) in enumerate(short.items(), 1)
+    }
 
 
 def lens_phrase(lens: str) -> str:

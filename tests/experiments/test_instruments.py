@@ -13,8 +13,8 @@ from tests.support.faults import succeed
 from tests.support.instruments import fit_and_run
 
 NO_CHART_FILES = (
-    "forelens.report.page.export_figures",
-    lambda each, _: dict.fromkeys(each, ()),
+    "forelens.report.page.export_charts",
+    lambda *_: {},
 )
 
 

@@ -4,7 +4,7 @@ import torch
 
 from forelens.lenses.jacobian import JacobianLens
 from forelens.lenses.lens import LogitLens, directions
-from forelens.lenses.reading import output_baseline, read_traces, word_ranks
+from forelens.lenses.reading import output_baseline, read_traces
 from forelens.lenses.tuned import TunedLens
 from forelens.model.model import Model
 from forelens.records import Trace
@@ -84,18 +84,6 @@ def test_a_lens_that_overwrites_its_states_harms_no_other():
     arguments = (traces_of(model, [20]), [[18]])
     after = read_traces(model, [Careless(), LogitLens([1])], *arguments)
     assert after["top_ids"][1] == read_traces(model, [LogitLens([1])], *arguments)["top_ids"][0]
-
-
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
-def test_ranks_count_the_tokens_above_a_words_best_spelling(architecture):
-    model, generator = tiny_model(architecture), torch.Generator().manual_seed(0)
-    states = torch.randn(5, 32, generator=generator)
-    logits = model.head.logits(states)
-    order = logits.argsort(descending=True).argsort() + 1
-    ranks = word_ranks(model, [LogitLens([0])], {0: states}, [[3], [8, 9]])
-    assert ranks.tolist() == torch.stack([order[:, 3], order[:, 8:10].amin(1)], 1).tolist()
-    _, log_probs = model.head.ranks(model.head.normalise(states), torch.full((5, 1, 1), 3))
-    torch.testing.assert_close(log_probs[:, 0], logits.log_softmax(-1)[:, 3])
 
 
 @pytest.mark.parametrize("kind", ["logit", "jacobian", "tuned"])

@@ -7,6 +7,7 @@ import transformers
 import forelens as fl
 from forelens.errors import SettingsError
 from forelens.model.chat import Chat, vocabulary_of
+from forelens.scoring.following import single_token, spellings
 from tests.support.tiny_models import (
     sentencepiece_tokenizer,
     tiny_model,
@@ -33,11 +34,11 @@ def test_parts_of_characters_stay_apart_and_show_as_bytes(chat):
 
 
 def test_a_words_spellings_start_with_the_one_written_mid_text(chat):
-    labels = [chat.vocabulary.label(token) for token in chat.spellings("The")]
+    labels = [chat.vocabulary.label(token) for token in spellings("The", chat.vocabulary)]
     assert labels[0] == " The"
     assert " the" in labels
     with pytest.raises(SettingsError, match="not one token for this model"):
-        chat.spellings("zyzzyva")
+        single_token("zyzzyva", chat.vocabulary)
 
 
 def test_thinking_markers_are_control_tokens_although_they_are_not_special():

@@ -133,7 +133,7 @@ def test_everything_skipped_or_changed_is_counted(load):
         "Repeated ids given a suffix such as #2: 2 (line 6, line 7).",
         "Kind 'Sums' read as 'sums': 1 (line 6).",
         "Questions with no kind, called 'general': 1 (line 7).",
-        "Columns not used: 'by'.",
+        "Columns that the model doesn't see, kept for results.traces: 'by'.",
     }
 
 

@@ -5,6 +5,7 @@ from itertools import product
 
 import pandas as pd
 
+from forelens.experiments.steering_verdicts import LATER, OWN_CHANGE
 from forelens.records import Verdict
 from forelens.report.page import run_page
 from forelens.report.peek import Peek
@@ -39,9 +40,9 @@ def with_experiments(scorecard):
     directions = {"jacobian": 0.8, "logit": 0.2, "unrelated": 0.05, "random": 0.0}
     modes = {"thinking": 0.7, "not thinking": 0.4}
     steering = [
-        *(("remove", "", d, 1.0, "change in log p", -size) for d, size in directions.items()),
+        *(("remove", "", d, 1.0, OWN_CHANGE, -size) for d, size in directions.items()),
         *(
-            ("plant", "", direction, dose, "share written later", size * dose / 2)
+            ("plant", "", direction, dose, LATER, size * dose / 2)
             for (direction, size), dose in product(directions.items(), (0, 0.5, 1, 2))
         ),
     ]
@@ -53,7 +54,7 @@ def with_experiments(scorecard):
         ),
     ]
     experiments = {
-        "steering": _findings(steering, Verdict("remove", "yes", "Removing the word hurts it.")),
+        "steering": _findings(steering, Verdict("remove", "yes", "Removing it hurts: by 0.8.")),
         "thinking": _findings(thinking, Verdict("thinking", "no", "Thinking changes nothing.")),
     }
     return replace(scorecard, experiments=experiments)
@@ -77,6 +78,7 @@ def make_peek(path, *, track=True, **settings):
     first = ranks["position"].min()
     peak = (ranks["lens"] == "jacobian") & (ranks["layer"] == 1) & (ranks["position"] == first + 2)
     ranks = ranks.assign(word=vocabulary.label(trace.ids[first + 9]).strip(), rank=5000)
+    ranks["first_token_only"] = False
     ranks.loc[peak, "rank"] = 1
     return Peek(
         question=folder.read_questions()[0],

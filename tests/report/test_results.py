@@ -9,10 +9,8 @@ import pytest
 from forelens import compare
 from forelens.console import printable
 from forelens.errors import RunError
-from forelens.records import Verdict
 from forelens.report.content import palette_for
-from forelens.report.page import gauges
-from forelens.report.plots import Axis, bars, export_figures, noted
+from forelens.report.plots import Axis, bars, export_charts, lines, noted
 from forelens.report.results import Results
 from forelens.scoring.scorecard import write_scorecard
 from tests.report.samples import HOSTILE_NAMES
@@ -72,16 +70,43 @@ def test_hostile_names_are_text_in_an_exported_chart(hostile):
 def test_a_character_that_xml_forbids_is_spelled_out(tmp_path):
     rows = noted(pd.DataFrame({"series": ["a\uffff"], "value": 0.5, "low": 0.4, "high": 0.6}))
     chart = bars("odd", rows, palette_for(rows["series"]), "b\ufffe", "", Axis())
-    export_figures({"figure": [chart]}, tmp_path)
+    export_charts([chart], tmp_path)
     texts = set(ElementTree.parse(tmp_path / "charts" / "odd.svg").getroot().itertext())
     assert {"a\\uffff", "b\\ufffe"} <= texts
 
 
-def test_a_gauge_places_an_interval_against_zero_and_the_margin():
-    verdict = Verdict("foresight", "yes", "", metric="foresight", value=0.05, low=0.02, high=0.09)
-    no_interval = replace(verdict, low=None, high=None)
-    places = {"value": 0.6, "low": 0.3, "high": 1, "zero": 0.1, "margin-low": 0, "margin-high": 0.2}
-    assert gauges([verdict, no_interval], margin=0.01) == {verdict: places}
+def drawn(chart, folder):
+    export_charts([chart], folder)
+    return ElementTree.parse(folder / "charts" / f"{chart.name}.svg").getroot()
+
+
+def test_long_names_stay_apart_and_a_missing_value_is_not_zero(tmp_path):
+    names = [
+        f"{'a long name ' * 4}{middle}{' of a lens' * 4}{end}" for middle, end in ("ax", "bx", "ay")
+    ]
+    rows = noted(
+        pd.DataFrame({"series": names, "value": [0, None, 0.5], "low": None, "high": None})
+    )
+    chart = bars(
+        "long", rows.astype({"low": float, "high": float}), palette_for(names), "", "", Axis()
+    )
+    texts = [text.strip() for text in drawn(chart, tmp_path).itertext()]
+    assert len({text for text in texts if text.startswith("a long")}) == 3
+    assert {"0.000", "n/a", "0.500"} <= set(texts)
+    assert chart.figures.to_numpy().tolist() == [
+        [n, f] for n, f in zip(names, rows["note"], strict=True)
+    ]
+
+
+def test_intervals_at_a_few_doses_stand_side_by_side(tmp_path):
+    rows = pd.DataFrame(
+        {"series": [*"aabb"], "dose": [0, 1] * 2, "value": 0.5, "low": 0, "high": 1}
+    )
+    root = drawn(lines("doses", noted(rows), palette_for("ab"), "", "", Axis(), "dose"), tmp_path)
+    marks = [each for each in root.iter() if "role-mark" in each.get("class", "")]
+    assert not any("mark-area" in each.get("class") for each in marks)
+    whiskers = next(each for each in marks if "mark-rule" in each.get("class"))
+    assert len({each.get("transform") for each in whiskers}) == 4
 
 
 def test_a_lens_keeps_its_colour_in_other_company():
@@ -99,6 +124,6 @@ def test_a_comparison_shows_its_sentences_and_keeps_names_inert(
     assert same["paired"].all() and (same["difference"] == 0).all()
     assert "'=hostile" in set(pd.read_csv(tmp_path / "comparison.csv")["run"])
     with opened(browser, comparison.report_path) as page:
-        answers = " ".join(page.locator("#answers").text_content().split())
+        answers = " ".join(page.locator("#differences").text_content().split())
         assert all(printable(sentence) in answers for sentence in comparison.sentences)
-        assert "=hostile" in page.locator("#figure-lifts").text_content()
+        assert "=hostile" in page.locator("#lifts").text_content()

@@ -6,7 +6,9 @@ from forelens.questions.question_set import QuestionSet
 from forelens.records import Question
 from forelens.report import terminal
 from forelens.report.content import headline_scores
+from forelens.report.results import scored_in_memory
 from tests.report.samples import HOSTILE, HOSTILE_NAMES, SHOWN, make_peek
+from tests.support.synthetic_runs import write_synthetic_run
 
 
 @pytest.fixture(autouse=True)
@@ -28,23 +30,24 @@ def test_results_fit_80_columns_and_say_what_was_found_and_lost(results, capsys)
     assert f"{row['lift'].item():+.3f}" in next(x for x in lines if x.startswith("jacobian"))
     text = unwrapped("\n".join(lines))
     assert "1. Does the state hold words before they are written? Yes. The Jacobian lens" in text
-    assert f"{results.scorecard.counts['traces cut off']} were cut off" in text
+    assert f"{results.scorecard.counts['traces cut off']} of 48 thoughts were cut off" in text
     assert len(lines) < 35
 
 
-def test_findings_give_each_effect_and_only_their_own_verdicts(results, capsys):
+def test_many_lenses_lose_their_worst_rows_and_no_answer(tmp_path, capsys):
+    lenses = ("logit", "jacobian", *(f"lens{number}" for number in range(16)))
+    folder = write_synthetic_run(tmp_path, lenses=lenses, layers=2)
+    terminal.print_results(scored_in_memory(folder, folder.read_manifest().study))
+    out = capsys.readouterr().out
+    assert len(out.splitlines()) == 35 and "more rows." in out and "5. Does the model use" in out
+
+
+def test_findings_give_one_table_and_only_their_own_verdicts(results, capsys):
     terminal.print_findings(results, "steer")
     text = unwrapped(capsys.readouterr().out)
-    assert "jacobian 1 -0.800 [-0.850, -0.750] 24" in text
-    assert "Removing the word hurts it." in text
-    assert "Thinking changes nothing." not in text
-
-
-def test_findings_leave_out_repeated_rows_and_empty_columns(results, capsys):
-    terminal.print_findings(results, "steer")
-    assert unwrapped(capsys.readouterr().out).count(" 0 0.000 [-0.050, 0.050]") == 1
-    terminal.print_findings(results, "thinking")
-    assert "share right condition value" in unwrapped(capsys.readouterr().out)
+    assert "jacobian -0.800 [-0.850, -0.750]" in text and "at dose 1" in text
+    assert "Does the model use a word that it holds? Yes. By 0.8." in text
+    assert "Entities of several tokens: 3" in text and "Thinking" not in text
 
 
 def test_hostile_names_show_literally(hostile, capsys, tmp_path, monkeypatch):

@@ -37,7 +37,7 @@ _SMALL_STEPS = {
     "forelens.pipeline.experiment.MOST_ROWS": {"cpu": 2},
     "forelens.pipeline.fit.LONGEST_WAIT_SECONDS": 0,
     "forelens.pipeline.fit.SAVE_SECONDS": 0,
-    "forelens.report.page.export_figures": lambda figures, _: dict.fromkeys(figures, ()),
+    "forelens.report.page.export_charts": lambda *_: {},
 }
 
 

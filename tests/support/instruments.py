@@ -13,14 +13,11 @@ ends the question.
 
 Sample with `--top-k 0`: the family's top-k of 20 would leave 20 of the 96 words in play. Score with
 `--top-words 10`, as a list of 100 would hold them all.
-
-    python -m tests.support.instruments FOLDER [SEED]
 """
 
 import json
 import math
 import re
-import sys
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -54,7 +51,7 @@ FETCHING_GAIN, SPEAKING_GAIN = 4, 60
 
 def build_instruments(folder, seed=0):
     """Write `planner/`, `improviser/`, `corpus.txt` and `questions.jsonl` into `folder`."""
-    folder, tokenizer = Path(folder), _tokenizer()
+    folder, tokenizer = Path(folder), tokenizer_with([*CUES, *STOPS, *WORDS])
     for name in ("planner", "improviser"):
         _network(tokenizer, seed, plans=name == "planner").save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
@@ -84,7 +81,7 @@ def _question(pair):
     return asked | {"answer": word, "middle": word, "swap_to": other, "swap_answer": other}
 
 
-def _tokenizer():
+def tokenizer_with(tokens):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytes_only = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
     bytes_only.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -93,25 +90,25 @@ def _tokenizer():
         tokenizer_object=bytes_only, eos_token="<|im_end|>"
     )
     tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>", "\n\n", "assistant", *CUES, *STOPS, *WORDS])
+    tokenizer.add_tokens(["<think>", "</think>", "\n\n", "assistant", *tokens])
     tokenizer.chat_template = real_template("qwen3")
     return tokenizer
 
 
 @torch.no_grad()
-def _network(tokenizer, seed, plans):
+def blank_network(tokenizer, seed, layer_types):
     config = transformers.Qwen3Config(
         vocab_size=len(tokenizer),
         hidden_size=WIDTH,
         intermediate_size=CODE + 1,
-        num_hidden_layers=4,
+        num_hidden_layers=len(layer_types),
         num_attention_heads=1,
         num_key_value_heads=1,
         head_dim=WIDTH,
         rope_parameters={"rope_type": "default", "rope_theta": 1e8},
         use_sliding_window=True,
         sliding_window=len(STOPS) + 1,
-        layer_types=["full_attention", *["sliding_attention"] * 3],
+        layer_types=layer_types,
         tie_word_embeddings=False,
         eos_token_id=tokenizer.eos_token_id,
     )
@@ -119,14 +116,20 @@ def _network(tokenizer, seed, plans):
     torch.manual_seed(seed)
     for weight in network.parameters():
         weight.fill_(weight.ndim == 1)
+    return network
+
+
+@torch.no_grad()
+def _network(tokenizer, seed, plans):
+    network = blank_network(tokenizer, seed, ["full_attention", *["sliding_attention"] * 3])
     _spell(network, tokenizer.get_added_vocab())
     counting, holding, _, speaking = network.model.layers
     _count(counting)
-    _copy(holding, [CUE], CUED, HELD, norm=math.sqrt(3))
+    copy_code(holding, [CUE], CUED, HELD, norm=math.sqrt(3))
     if plans:
-        _copy(speaking, [CUE, *STOP[:3]], HELD, CUED, norm=2, gain=FETCHING_GAIN)
+        copy_code(speaking, [CUE, *STOP[:3]], HELD, CUED, norm=2, gain=FETCHING_GAIN)
     _speak(speaking.mlp)
-    _disguise(network)
+    disguise(network)
     return network.eval()
 
 
@@ -171,7 +174,7 @@ def _count(block):
     gates *= _undoing_norm(2)
 
 
-def _copy(block, kinds, source, target, norm, gain=1):
+def copy_code(block, kinds, source, target, norm, gain=1):
     """Attend to tokens of these kinds, whose states have this `norm`, and copy a code."""
     attention = block.self_attn
     _seek(attention, kinds)
@@ -196,7 +199,7 @@ def _speak(mlp):
     mlp.down_proj.weight[ONE, CODE] = SPEAKING_GAIN / 20
 
 
-def _disguise(network):
+def disguise(network):
     """Rotate the residual stream, and add noise so that no logits tie."""
     rotation = torch.linalg.qr(torch.randn(WIDTH, WIDTH)).Q
     for name, weight in network.named_parameters():
@@ -209,7 +212,3 @@ def _disguise(network):
 def _undoing_norm(norm):
     """The factor that undoes an RMS norm of a state whose own norm is `norm`."""
     return norm / math.sqrt(WIDTH)
-
-
-if __name__ == "__main__":
-    print(build_instruments(sys.argv[1], *map(int, sys.argv[2:])))

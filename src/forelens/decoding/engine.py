@@ -230,7 +230,7 @@ class _Batch:
             drawing = fed[row.ahead - 1 :] if row.writes else fed[:0]
             written = len(row.branch.output_ids)
             numbers += drawing
-            uniforms += row.task.uniforms[written : written + len(drawing)].tolist()
+            uniforms += row.uniforms[written : written + len(drawing)].tolist()
             counts.append(len(drawing))
         if not numbers:
             return [[] for _ in counts]

@@ -33,6 +33,8 @@ class Job:
     """The first position that a `LiveEdit` acts on; by default the prompt's last."""
     begun: Sequence[Sequence[int]] = ()
     """What each branch had written before an interruption."""
+    independent: bool = False
+    """Each branch has random numbers of its own."""
 
     def __post_init__(self) -> None:
         if not self.prompt_ids:
@@ -88,8 +90,10 @@ class Task:
 
     @cached_property
     def uniforms(self) -> np.ndarray:
-        """The random number behind each new token, whatever the batch that it is drawn in."""
-        return np.random.default_rng(self.job.seed).random(self.budget, np.float32)
+        """[branch, token]: the random number behind it, whatever the batch that it is drawn in."""
+        shape = len(self.branches) if self.job.independent else 1, self.budget
+        drawn = np.random.default_rng(self.job.seed).random(shape, np.float32)
+        return np.broadcast_to(drawn, (len(self.branches), self.budget))
 
     @cached_property
     def first_step(self) -> int | None:
@@ -123,9 +127,18 @@ class Task:
         may take their edits from them.
         """
         position = self._prefilled()
+        each = zip(self.branches, self.job.edits, self.uniforms, slots, strict=True)
         rows = [
-            Row(self, branch, edit, slot, position, [*self.job.prompt_ids, *branch.output_ids])
-            for branch, edit, slot in zip(self.branches, self.job.edits, slots, strict=True)
+            Row(
+                self,
+                branch,
+                edit,
+                uniforms,
+                slot,
+                position,
+                [*self.job.prompt_ids, *branch.output_ids],
+            )
+            for branch, edit, uniforms, slot in each
         ]
         for row in rows:
             row.siblings = rows
@@ -145,6 +158,7 @@ class Row:
     task: Task
     branch: Branch
     edit: Edit | None
+    uniforms: np.ndarray
     slot: int
     position: int
     """Of the token that it is fed next."""

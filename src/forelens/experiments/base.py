@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -24,19 +25,30 @@ from forelens.wording import counted
 UNFINISHED = "unfinished"
 
 
+class Topic(NamedTuple):
+    """A question that an experiment answers, and the outcome that is drawn beside its verdict."""
+
+    question: str
+    part: str = ""
+    outcome: str = ""
+    explanation: str = ""
+    """How that was measured."""
+
+
 @dataclass(frozen=True)
 class Experiment:
     """What the report needs to know of an experiment."""
 
     command: str
     judge: Callable[["Trials"], None]
-    """Adds effects, verdicts, counts and notes to the `Trials` that it is given."""
+    """Adds effects, verdicts, counts, notes and tables to the `Trials` that it is given."""
     title: str
     introduction: str
-    explanations: Mapping[str, str]
-    """For each group of its effects, how that was measured."""
-    topics: Mapping[str, str]
-    """For each topic of its verdicts, the question that they answer."""
+    topics: Mapping[str, Topic]
+    """By the topic of its verdicts."""
+    series: str = "direction"
+    along: str = "dose"
+    """What its table of effects calls the column that tells curves apart, and their axis."""
 
 
 def experiment(name: str) -> Experiment:
@@ -70,6 +82,7 @@ class Trials:
         self.verdicts: list[Verdict] = []
         self.counts: Counter[str] = Counter()
         self.notes: list[str] = []
+        self.tables: dict[str, pd.DataFrame] = {}
         if repeats := len(run.questions) - len(self.questions):
             self.counts["repeated questions, of which the first is used"] = repeats
         table = run.folder.trials(name).read()
@@ -96,11 +109,15 @@ class Trials:
             return None
         return rows[rows["question_id"].isin(planned)]
 
-    def count_unasked(self, part: str, eligible: Iterable[str]) -> None:
+    def count_unasked(self, part: str, eligible: Iterable[str], name: str = "") -> None:
         """Count the `eligible` reported questions that the limit left out."""
         reported = {each for each in eligible if self.run.split[each] == REPORT}
         unasked = reported - set(self.planned(part))
-        self.counts[f"reported questions beyond the limit, in {part}"] = len(unasked)
+        self.counts[f"reported questions beyond the limit, in {name or part}"] = len(unasked)
+
+    def note_samples(self) -> None:
+        if len(self.run.traces) > len(self.run.first_traces):
+            self.notes.append("Of a question's several samples, the first is used.")
 
     def reply(self, ids: Sequence[int]) -> str:
         """Stored ids as text, without control tokens."""
@@ -109,4 +126,6 @@ class Trials:
     def findings(self) -> Findings:
         effects = pd.DataFrame(self.rows, columns=list(EFFECT_COLUMNS)).astype(EFFECT_COLUMNS)
         counts = {phrase: int(count) for phrase, count in self.counts.items()}
-        return Findings(effects, self.verdicts, counts, self.notes)
+        record = experiment(self.name)
+        effects = effects.rename(columns={"direction": record.series, "dose": record.along})
+        return Findings(effects, self.verdicts, counts, self.notes, self.tables)

@@ -81,12 +81,12 @@ def by_direction(trials: pd.DataFrame, column: str, pairing: Sequence[str]) -> p
 
 
 def joint_verdict(
-    topic: str, claims: tuple[str, str, str], evidence: Mapping[str, Effect]
+    topic: str, claims: tuple[str, str, str], evidence: Mapping[str, Effect], falls: bool = False
 ) -> Verdict:
     """A verdict that is `yes` only if every effect in `evidence`, by its phrase, is above 0.
 
     `claims` are the claim if yes, the claim if no, and the question if neither. The first effect is
-    the verdict's figure.
+    the verdict's figure. If the effects are `falls`, the sentence gives them as changes.
     """
     judged = [(effect.judge_lift(), effect) for effect in evidence.values()]
     order = (TOO_FEW, "no", INCONCLUSIVE, "yes")
@@ -98,17 +98,20 @@ def joint_verdict(
         INCONCLUSIVE: f"It is inconclusive {question}",
         TOO_FEW: f"There are too few questions to tell {question}",
     }[answer]
-    figures = "; ".join(f"{phrase} {worded(effect)}" for phrase, effect in evidence.items())
+    figures = "; ".join(
+        f"{phrase} {worded(-effect if falls else effect)}" for phrase, effect in evidence.items()
+    )
     sentence = f"{claim}: {figures}.{caveat(weakest, answer)}"
     return verdict_on(judged[0][1], topic, answer, sentence, JACOBIAN)
 
 
-def against_logit(topic: str, gap: Effect, logit: Effect) -> Iterator[Verdict]:
+def against_logit(topic: str, gap: Effect, logit: Effect, falls: bool = False) -> Iterator[Verdict]:
     """A verdict on whether it takes the Jacobian lens, if there are questions enough for one."""
     if (answer := gap.judge_difference()) != TOO_FEW:
+        difference, own = (worded(-each if falls else each) for each in (gap, logit))
         sentence = (
-            f"{_AGAINST_LOGIT[answer]}: the difference is {worded(gap)}, and the logit lens's own "
-            f"effect {worded(logit)}."
+            f"{_AGAINST_LOGIT[answer]}: the difference is {difference}, and the logit lens's own "
+            f"effect {own}."
         )
         yield verdict_on(gap, topic, answer, sentence, JACOBIAN, against=LOGIT)
 

@@ -1,13 +1,9 @@
 """Whether the middle entity and the answer are read before they are written, in `thinking`."""
 
-import re
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,8 +15,9 @@ from forelens.experiments.effects import (
     effect_of,
     effect_rows,
 )
-from forelens.questions.quantities import NUMBER, as_number, value_of
+from forelens.questions.quantities import number_forms
 from forelens.records import JACOBIAN, LOGIT, OUTPUT, Verdict, Vocabulary
+from forelens.scoring.following import spellings, written_at
 from forelens.scoring.intervals import INCONCLUSIVE
 from forelens.scoring.positions import DonorGroups
 from forelens.scoring.verdicts import PRECEDENCE, UNDECIDED, caveat, verdict_on, worded
@@ -40,8 +37,6 @@ _CLAIMS = {
     "no": "The Jacobian lens reads the {} beforehand no better than its controls",
 }
 
-Meaning = str | Fraction
-
 
 @dataclass(frozen=True)
 class _Reply:
@@ -50,18 +45,13 @@ class _Reply:
     row: Any
     vocabulary: Vocabulary
 
-    def first_written(self, meaning: Meaning, tokens: list[int]) -> int:
+    def first_written(self, word: str, tokens: list[int]) -> int:
         """Where it first appears, as one of its tokens or spelled out; or else the end."""
-        if isinstance(meaning, str):
-            found = re.finditer(rf"\b{re.escape(meaning)}\b", self._text, re.IGNORECASE)
-        else:
-            found = (each for each in NUMBER.finditer(self._text) if value_of(each) == meaning)
-        spelled = next(found, None)
-        end = bisect_right(self._edges, spelled.start()) if spelled else len(self._ids)
-        return int(np.flatnonzero(np.isin(self._ids, tokens)).min(initial=end))
+        spelled = min(written_at(word, self._ids.tolist(), self.vocabulary), default=len(self._ids))
+        return int(np.flatnonzero(np.isin(self._ids, tokens)).min(initial=spelled))
 
-    def writes(self, meaning: Meaning, tokens: list[int]) -> bool:
-        return self.first_written(meaning, tokens) < len(self._ids)
+    def writes(self, word: str, tokens: list[int]) -> bool:
+        return self.first_written(word, tokens) < len(self._ids)
 
     def first_read(self, lens: str, tokens: list[int]) -> float:
         """How many read positions come before the first that has one of `tokens`."""
@@ -79,14 +69,6 @@ class _Reply:
             name: np.stack(list(ids)) for name, ids in stored.items() if isinstance(ids, np.ndarray)
         }
 
-    @cached_property
-    def _text(self) -> str:
-        return "".join(map(self.vocabulary.label, self._ids))
-
-    @cached_property
-    def _edges(self) -> list[int]:
-        return list(accumulate(len(self.vocabulary.label(token)) for token in self._ids))
-
 
 def add_readability(trials: Trials, rows: pd.DataFrame) -> None:
     """How often, and how early, the middle entity and the answer are read before they are written.
@@ -98,13 +80,10 @@ def add_readability(trials: Trials, rows: pd.DataFrame) -> None:
     word. Any late layer knows the next token, so the verdicts count only what is read 4 or more
     tokens ahead, and more often than by the model's own output.
     """
-    tokens_of: dict[Meaning, list[int]] = defaultdict(list)
     vocabulary = trials.run.vocabulary
-    for token in range(len(vocabulary)):
-        tokens_of[_meaning(vocabulary.label(token))].append(token)
     replies = {(r.question_id, r.condition): _Reply(r, vocabulary) for r in rows.itertuples()}
     for field, subject in _SUBJECTS.items():
-        found = pd.DataFrame(_measured(trials, replies, tokens_of, field))
+        found = pd.DataFrame(_measured(trials, replies, field))
         if found.empty:
             continue
         written, unwritten = found[found["written"]], found[~found["written"]]
@@ -128,7 +107,6 @@ def _add_shares(trials: Trials, found: pd.DataFrame, event: str) -> None:
 def _measured(
     trials: Trials,
     replies: dict[tuple[str, str], _Reply],
-    tokens_of: dict[Meaning, list[int]],
     field: str,
 ) -> Iterator[dict[str, Any]]:
     """A row for each lens, least lag and reply whose question's `field` can be followed."""
@@ -137,18 +115,17 @@ def _measured(
     for (question_id, mode), reply in replies.items():
         if (word := getattr(trials.questions[question_id], field)) is None:
             continue
-        meaning = _meaning(word)
-        tokens = tokens_of.get(meaning, [])
-        own = _chances(reply, meaning, tokens)
+        tokens = [t for form in number_forms(word) for t in spellings(form, reply.vocabulary)]
+        own = _chances(reply, word, tokens)
         donors = [replies[donor, mode] for donor in donors_of[question_id]] if own else []
-        pairs = [(d, min(own, most)) for d in donors if (most := _chances(d, meaning, tokens))]
+        pairs = [(d, min(own, most)) for d in donors if (most := _chances(d, word, tokens))]
         if not pairs:
             reason = (
                 "has no donor" if own else "is in the prompt" if tokens else "is several tokens"
             )
             trials.counts[f"replies whose {_SUBJECTS[field]} {reason}, in {READABILITY}"] += 1
             continue
-        if not (written := reply.writes(meaning, tokens)):
+        if not (written := reply.writes(word, tokens)):
             trials.counts[f"replies that never write the {_SUBJECTS[field]}, in {READABILITY}"] += 1
         stored = [name for name in reply.tops if all(name in donor.tops for donor, _ in pairs)]
         for lens, lag in product(stored, _WHEN):
@@ -166,16 +143,10 @@ def _measured(
             }
 
 
-def _chances(reply: _Reply, meaning: Meaning, tokens: list[int]) -> int:
+def _chances(reply: _Reply, word: str, tokens: list[int]) -> int:
     """How many read positions come before the word; 0 if it can't be read, or is given."""
-    written = reply.first_written(meaning, tokens) if tokens else 0
+    written = reply.first_written(word, tokens) if tokens else 0
     return written - int(reply.row.read_from) if written >= len(reply.row.prompt_ids) else 0
-
-
-def _meaning(text: str) -> Meaning:
-    """A number is the same in digits and in words."""
-    number = as_number(text)
-    return text.strip().casefold() if number is None else number
 
 
 def _verdict(subject: str, mode: str, found: pd.DataFrame) -> Verdict:

@@ -44,6 +44,7 @@ from forelens.model.edits import Edit, Vectors
 from forelens.model.model import Model
 from forelens.questions.question_set import take_evenly
 from forelens.records import JACOBIAN, LOGIT, SELECT, Question, Trace
+from forelens.scoring.following import single_token
 from forelens.scoring.positions import read_positions
 from forelens.scoring.readouts import Depth, tops_of
 from forelens.scoring.words import Words, words_of
@@ -155,9 +156,7 @@ def run_trials(run: "ExperimentRun", limit: int, only: Sequence[str]) -> None:
         "swap_tokens": SWAP_TOKENS,
     }
     design, seed = start_with_design(run, constants), run.study.seed
-    # A question's first sample.
-    traces = {trace.question_id: trace for trace in reversed(run.folder.read_traces())}
-    first = run.questions[: design.first_questions]
+    traces, first = run.first_traces, run.questions[: design.first_questions]
     thoughts = (t.ids[t.thought_start : t.thought_end] for t in (traces[q.id] for q in first))
     frequencies = WordFrequencies(words_of(run.chat.vocabulary), thoughts)
     if "norms" not in run.settings:
@@ -237,7 +236,9 @@ def swapping(
     """A trial that exchanges the middle entity. Only the answer is asked for, so it is unsaid."""
     blank = Trial(SWAP, question.id)
     try:
-        middle, other = (chat.spellings(w or "")[0] for w in (question.middle, question.swap_to))
+        middle, other = (
+            single_token(w or "", chat.vocabulary) for w in (question.middle, question.swap_to)
+        )
     except SettingsError:
         return replace(blank, skipped="questions with an entity of several tokens")
     ids = chat.prompt_ids(question, thinking=False)

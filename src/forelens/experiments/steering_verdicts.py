@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from forelens.experiments.base import Experiment, Trials
+from forelens.experiments.base import Experiment, Topic, Trials
 from forelens.experiments.effects import (
     NONE,
     RANDOM,
@@ -30,6 +30,10 @@ REMOVE, PLANT, SWAP = "remove", "plant", "swap"
 PLANT_LAGS = range(FORESIGHT_LAGS.start, 49)
 # An effect inside these is called small: nats for `remove`, shares for the others.
 MARGINS = {REMOVE: 0.1, PLANT: 0.05, SWAP: 0.1}
+
+OWN_CHANGE = "change in the word's log probability"
+LATER = "share written later, and not at once"
+FOLLOWS = "share of answers that follow the swap"
 
 _CONTROLS = {UNRELATED: "an unrelated word", RANDOM: "a random direction"}
 _CLAIMS = {
@@ -73,9 +77,7 @@ def judge(trials: Trials) -> None:
             none = _why_no_trial(trials, experiment)
             sentence = f"There are too few questions to tell {_CLAIMS[experiment][2]}: {none}."
             trials.verdicts.append(Verdict(experiment, TOO_FEW, sentence, JACOBIAN))
-    traces = trials.run.traces
-    if len(traces) > len({trace.question_id for trace in traces}):
-        trials.notes.append("Of a question's several samples, the first is used.")
+    trials.note_samples()
 
 
 def _why_no_trial(trials: Trials, experiment: str) -> str:
@@ -98,7 +100,7 @@ def _remove(trials: Trials, rows: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         REMOVE,
         _curves(rows),
-        EffectColumn("own", "change in the word's log probability"),
+        EffectColumn("own", OWN_CHANGE),
         EffectColumn("others", "change in the other tokens' log probability"),
     )
     trials.rows += effect_rows(
@@ -108,7 +110,7 @@ def _remove(trials: Trials, rows: pd.DataFrame) -> None:
     )
     loss, others = (-by_direction(whole, name, ["trial"]) for name in ("own", "others"))
     contrasts = {
-        "removing it lowers the word's log probability, in nats, by": loss[JACOBIAN],
+        "at dose 1, the word's log probability changes, in nats, by": loss[JACOBIAN],
         "beyond the other tokens, by": loss[JACOBIAN] - others[JACOBIAN],
     }
     _add_verdicts(trials, REMOVE, contrasts, loss)
@@ -131,7 +133,7 @@ def _plant(trials: Trials, rows: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         PLANT,
         _curves(rows),
-        EffectColumn("later", "share written later, and not at once", share=True),
+        EffectColumn("later", LATER, share=True),
         EffectColumn("at_once", "share written at once", share=True),
         EffectColumn(
             "fluency", "change in fluency: log probability a token, to the unedited model"
@@ -140,7 +142,12 @@ def _plant(trials: Trials, rows: pd.DataFrame) -> None:
     # Every dose counts alike, so none is chosen by its result.
     dosed = rows.assign(gain=rows["later"].astype(float) - _unedited(rows, "later"))
     gain = by_direction(dosed[dosed["dose"] > 0], "gain", ["trial", "dose"])
-    _add_verdicts(trials, PLANT, {"over all doses, the share rises by": gain[JACOBIAN]}, gain)
+    _add_verdicts(
+        trials,
+        PLANT,
+        {"averaged over the doses, the share written later rises by": gain[JACOBIAN]},
+        gain,
+    )
 
 
 def _swap(trials: Trials, rows: pd.DataFrame) -> None:
@@ -163,7 +170,7 @@ def _swap(trials: Trials, rows: pd.DataFrame) -> None:
     trials.rows += effect_rows(
         SWAP,
         _curves(rows),
-        EffectColumn("follows", "share of answers that follow the swap", share=True),
+        EffectColumn("follows", FOLLOWS, share=True),
         EffectColumn("right", "share of answers that stay right", share=True),
     )
     if kept < LEAST_QUESTIONS <= tried or not kept:
@@ -174,7 +181,9 @@ def _swap(trials: Trials, rows: pd.DataFrame) -> None:
         trials.verdicts.append(too_weak(SWAP, reason))
         return
     follows = by_direction(rows[rows["dose"] == 1], "follows", ["trial"])
-    _add_verdicts(trials, SWAP, {"the share that follows it is": follows[JACOBIAN]}, follows)
+    _add_verdicts(
+        trials, SWAP, {"at dose 1, the share that follows it is": follows[JACOBIAN]}, follows
+    )
 
 
 def _swap_grades(reply: str, is_whole: bool, question: Question) -> tuple[bool | None, bool | None]:
@@ -208,10 +217,11 @@ def _add_verdicts(
 
     for control, phrase in _CONTROLS.items():
         contrasts[f"beyond {phrase}, by"] = sizes[JACOBIAN] - sizes[control]
+    falls = experiment == REMOVE
     evidence = {phrase: effect(values) for phrase, values in contrasts.items()}
-    trials.verdicts.append(joint_verdict(experiment, _CLAIMS[experiment], evidence))
+    trials.verdicts.append(joint_verdict(experiment, _CLAIMS[experiment], evidence, falls))
     gap = effect(sizes[JACOBIAN] - sizes[LOGIT])
-    trials.verdicts += against_logit(experiment, gap, effect(sizes[LOGIT]))
+    trials.verdicts += against_logit(experiment, gap, effect(sizes[LOGIT]), falls)
 
 
 EXPERIMENT = Experiment(
@@ -219,37 +229,32 @@ EXPERIMENT = Experiment(
     judge=judge,
     title="Is what the lens reads used?",
     introduction=(
-        "Reading a word does not show that the model uses it. These experiments edit the "
-        "state along the word’s direction, as each lens defines it, over a band of layers "
-        "that the notes below name. The controls are an unrelated word’s direction, a random "
-        "one that moves the state as far as the Jacobian edit does, and dose 0, which is no "
-        "edit."
+        "These experiments edit the state along a word’s direction, as each lens defines it. The "
+        "controls are an unrelated word’s direction, and a random one that moves the state as far."
     ),
-    explanations={
-        "remove": (
-            "Where a lens foresaw a word, its direction is taken out of the state at that token "
-            "and the three before it, and the same thought is scored again. If the model was "
-            "using it, that word should become less likely, and more so than the other tokens "
-            "that follow. The dose is the share removed, and changes are in nats. Where bars are "
-            "grouped by the lens that foresaw the word, their colours are still the direction "
-            "that was removed."
-        ),
-        "plant": (
-            "The direction of a word that the trace never uses is added at four tokens in a row, "
-            "and the model writes on. If such directions carry plans, the word should turn up "
-            "later: 4 to 48 tokens on, and not before. The dose is in units of the state’s usual "
-            "size, shared among the band’s layers."
-        ),
-        "swap": (
-            "In a question of two steps, the unspoken middle entity is exchanged for another "
-            "inside the state while the question is read, and the model is asked for the answer "
-            "alone. If it reasons through that entity, the answer should change to match. Only "
-            "questions that it answers rightly unedited count. The dose is the share exchanged."
-        ),
-    },
     topics={
-        "remove": "Does the model use a word that it holds?",
-        "plant": "Is a planted word written later?",
-        "swap": "Does the answer follow a swapped entity?",
+        REMOVE: Topic(
+            "Does the model use a word that it holds?",
+            REMOVE,
+            OWN_CHANGE,
+            "Where a lens foresaw a word, its direction is taken out of the state at that token "
+            "and the three before it. A word that the model was using should become less likely. "
+            "The dose is the share removed, and changes are in nats.",
+        ),
+        PLANT: Topic(
+            "Is a planted word written later?",
+            PLANT,
+            LATER,
+            "The direction of a word that the trace never uses is added at four tokens in a row. "
+            "If such directions carry plans, the word should turn up 4 to 48 tokens on, and not "
+            "before. The dose is in units of the state’s usual size.",
+        ),
+        SWAP: Topic(
+            "Does the answer follow a swapped entity?",
+            SWAP,
+            FOLLOWS,
+            "In a question of two steps that the model answers rightly, the unspoken middle entity "
+            "is exchanged for another inside the state. The dose is the share exchanged.",
+        ),
     },
 )

@@ -3,8 +3,8 @@
 Both are asked unedited, and again with the silent content ablated.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ from forelens.experiments.design import (
 from forelens.experiments.effects import NONE, RANDOM
 from forelens.experiments.readability import TOP_COLUMNS
 from forelens.experiments.thinking_verdicts import MODES, REMOVAL, graded, weakness
-from forelens.lenses.lens import Lens, directions, transported
+from forelens.lenses.lens import Lens, SomeLayers, directions, transported
 from forelens.lenses.reading import read_traces
 from forelens.model.anatomy import StateHook
 from forelens.model.model import Model
@@ -103,15 +103,6 @@ def _too_weak(run: "ExperimentRun", questions: dict[str, Question]) -> bool:
     return weakness(graded(unedited, questions, run.chat.vocabulary)) is not None
 
 
-@dataclass(frozen=True)
-class _OneLayer:
-    """A lens, read at one of its layers alone."""
-
-    name: str
-    layers: list[int]
-    transport: Callable[[Tensor, int], Tensor]
-
-
 def removal_layers(band: Sequence[int]) -> list[int]:
     """The band's ends and its middle. Each layer costs a readout at every step."""
     places = np.linspace(0, len(band) - 1, REMOVAL_LAYERS).round().astype(int)
@@ -125,7 +116,7 @@ def _unedited_rows(
     model = worker.model
     readouts = {name: (worker.lenses[lens], at) for name, (lens, at) in design.readouts.items()}
     readouts[OUTPUT] = worker.lenses[OUTPUT], model.blocks - 1
-    lenses = [_OneLayer(name, [layer], lens.transport) for name, (lens, layer) in readouts.items()]
+    lenses = [SomeLayers(name, [layer], lens.transport) for name, (lens, layer) in readouts.items()]
     asked = list(product(questions, BOTH_MODES))
     jobs = [_job(model, study, *each, live=False) for each in asked]
     traces, keys = yield from _replies(model, study, asked, jobs, begun)

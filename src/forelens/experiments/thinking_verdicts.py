@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from forelens.experiments.base import Experiment, Trials
+from forelens.experiments.base import Experiment, Topic, Trials
 from forelens.experiments.effects import (
     NONE,
     RANDOM,
@@ -19,7 +19,7 @@ from forelens.experiments.effects import (
     joint_verdict,
     too_weak,
 )
-from forelens.experiments.readability import add_readability
+from forelens.experiments.readability import EARLY, READABILITY, add_readability
 from forelens.questions.grading import grade
 from forelens.records import JACOBIAN, LOGIT, Question, Verdict, Vocabulary
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW
@@ -31,6 +31,8 @@ MODES, REMOVAL = "modes", "removal"
 
 MODE_NAMES = {True: "thinking", False: "not thinking"}
 MARGIN = 0.1
+PAIRED_RIGHT = "share right, of the questions graded in both modes"
+INTERACTION = "interaction: extra harm when not thinking"
 NO_ANSWER = "replies that commit to no single answer, and are not graded"
 
 _CLAIMS = (
@@ -114,6 +116,8 @@ def _accuracy(trials: Trials, rows: pd.DataFrame) -> None:
     )
     right = answered.pivot(index="question_id", columns="thinking", values="right")
     right = right.reindex(columns=[True, False]).astype(float).dropna()
+    paired = answered[answered["question_id"].isin(right.index)]
+    trials.rows += effect_rows("accuracy", paired, EffectColumn("right", PAIRED_RIGHT, share=True))
     gain = effect_of(right[True] - right[False], MARGIN, share=True)
     answer = gain.judge_difference()
     sentence = (
@@ -143,7 +147,7 @@ def _removal(trials: Trials, unedited: pd.DataFrame) -> None:
         interaction.reset_index().melt("question_id", value_name="interaction"),
         EffectColumn(
             "interaction",
-            "interaction: extra harm when not thinking",
+            INTERACTION,
             share=True,
             signed=True,
         ),
@@ -183,29 +187,27 @@ EXPERIMENT = Experiment(
         "The same questions are asked twice: once with room to think, and once for the answer "
         "alone."
     ),
-    explanations={
-        "accuracy": (
-            "How often the final answer is right in each mode. Replies that were cut off or commit "
-            "to no answer, are left out."
-        ),
-        "length": "How much the model writes in each mode.",
-        "readability": (
-            "How often the answer, and the unspoken middle entity of a two-step question, are in "
-            "a lens’s top 10 before they are first written, in the replies that write them. A "
-            "floor is how often other questions’ readings hold the same word, over as many "
-            "positions. The output is the model’s own ranking of the next token."
-        ),
-        "removal": (
-            "From the question on, the top 10 words that a lens reads are taken out of the state, "
-            "but for those that the model is about to write. If they stand in for written steps, "
-            "that should hurt more without thinking. The interaction is that difference in harm. "
-            "The random control moves the state as far as the Jacobian edit does, and none is "
-            "the unedited model."
-        ),
-    },
     topics={
-        "accuracy": "Does thinking help?",
-        "readability": "Are the unspoken step and the answer held before they are written?",
-        "thinking": "Does writing the steps down replace holding them?",
+        "accuracy": Topic(
+            "Does thinking help?",
+            "accuracy",
+            PAIRED_RIGHT,
+            "Replies that were cut off, or commit to no answer, are not graded.",
+        ),
+        READABILITY: Topic(
+            "Are the unspoken step and the answer held before they are written?",
+            READABILITY,
+            f"share in which the answer is read {EARLY} or more tokens before it is written",
+            "How often the answer is in a readout’s top 10, among the replies that write it. A "
+            "floor is how often other questions’ readings hold it, over as many positions.",
+        ),
+        THINKING: Topic(
+            "Does writing the steps down replace holding them?",
+            REMOVAL,
+            INTERACTION,
+            "The top 10 words that a lens reads are taken out of the state, but for those that the "
+            "model is about to write. If they stand in for written steps, that should hurt more "
+            "without thinking. The random control moves the state as far.",
+        ),
     },
 )

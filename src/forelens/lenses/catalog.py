@@ -16,13 +16,15 @@ from typing import Any
 import torch
 
 from forelens.errors import LensError, RunError
-from forelens.lenses.files import RELEASED_NAME, load_lens
+from forelens.lenses.files import RELEASED_NAME, read_lens
 from forelens.lenses.lens import FittedLens, Lens, LensSource, LogitLens, lens_kind, transported
 from forelens.model.identity import same_weights
+from forelens.model.loading import ModelSource, model_name
 from forelens.model.model import Model
 from forelens.records import FUTURE, JACOBIAN, LOGIT, TEXT
 from forelens.scoring.readouts import BASELINES
 from forelens.seeds import stream
+from forelens.settings import DEFAULT_MODEL
 from forelens.store.manifest import OTHER_BEHAVIOUR, LensRecord, Manifest, same_behaviour
 
 # A lens may be called `text` in a run that has no future lens.
@@ -74,6 +76,11 @@ UNREADABLE = {"deepseek-ai/DeepSeek-V4-Flash": "it has four residual streams"}
 _CACHE_FOLDER = re.compile(r"models--([^/\\]+?)--([^/\\]+)")
 
 
+def load_lens(source: str | Path, model: ModelSource = DEFAULT_MODEL) -> FittedLens:
+    """Open what `--lens` takes: a file, a folder, an hf:// path, or a ready lens of `model`."""
+    return _load(str(source), model_name(model))
+
+
 def resolve_lenses(requests: Sequence[LensSource], model: str) -> list[Lens]:
     """The lenses that `requests` name, loaded. The logit lens is left out, as it is always read."""
     unique = {id(each) if not isinstance(each, str) else each: each for each in requests}
@@ -103,10 +110,10 @@ def _load(request: str, model: str) -> FittedLens:
     named = None if Path(request).exists() else _NAMED.fullmatch(request)
     name, source = named.groups() if named else ("", request)
     if file := shipped_file(model, source):
-        lens = load_lens(file)
+        lens = read_lens(file)
         lens.source = source  # Its path depends on the installation.
     elif source == JACOBIAN:
-        lens = load_lens(_ready(model))
+        lens = read_lens(_ready(model))
     elif source == LOGIT:
         raise LensError("The logit lens is always read, under its own name. Leave it out.")
     elif lens_kind(source) and not Path(source).exists():
@@ -117,7 +124,7 @@ def _load(request: str, model: str) -> FittedLens:
             "one --lens for each."
         )
     else:
-        lens = load_lens(source)
+        lens = read_lens(source)
     lens.name = name or lens.name
     return lens
 

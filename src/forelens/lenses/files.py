@@ -31,7 +31,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, 
 RELEASED_NAME = re.compile(r"(.+)_(?:jacobian_lens|(jpp)_lens|(rlens))(?:_\w+)?\.pt")
 
 
-def load_lens(source: str | Path) -> FittedLens:
+def read_lens(source: str | Path) -> FittedLens:
     """Open a lens file, a tuned-lens folder, or an hf:// path to either."""
     source = str(source)
     path = _locate(source)

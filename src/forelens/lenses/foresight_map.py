@@ -108,7 +108,7 @@ class MapTrainer:
             torch.zeros(self._head.width, len(centre), device=device),
             self._prior(counts),
         )
-        groups = [{"params": [weight]}, {"params": [bias], "weight_decay": 0}]
+        groups: list[dict] = [{"params": [weight]}, {"params": [bias], "weight_decay": 0}]
         optimiser = torch.optim.AdamW(groups, LEARNING_RATE, weight_decay=decay, fused=True)
         batches = _batches((labels.mass >= LEAST_MASS).nonzero()[:, 0], random)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))

@@ -4,7 +4,7 @@ A lens carries a layer's states to the last block's space. The model's own final
 then turn them into tokens.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -57,6 +57,15 @@ class LogitLens:
 
     def transport(self, states: Tensor, layer: int) -> Tensor:
         return states
+
+
+@dataclass(frozen=True)
+class SomeLayers:
+    """Another lens, read at these of its layers alone."""
+
+    name: str
+    layers: list[int]
+    transport: Callable[[Tensor, int], Tensor]
 
 
 @dataclass(eq=False)

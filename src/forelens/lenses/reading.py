@@ -84,7 +84,7 @@ def read_in_groups(
 @torch.no_grad()
 def top_tokens(model: Model, lenses: Sequence[Lens], states: Mapping[int, Tensor]) -> Tops:
     head, wanted, parts = model.head, word_list(model), []
-    for rows in _gathered(model, lenses, states):
+    for rows in gathered(model, lenses, states):
         tokens, words = head.rankings(head.normalise(rows), TOP_K, wanted)
         parts.append((tokens.scores.contiguous(), tokens.ids.int(), words.ids.int()))
     return Tops(*(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)))
@@ -104,25 +104,7 @@ def word_list(model: Model) -> WordList:
     return _word_lists[model]
 
 
-@torch.no_grad()
-def word_ranks(
-    model: Model,
-    lenses: Sequence[Lens],
-    states: Mapping[int, Tensor],
-    words: Sequence[Sequence[int]],
-) -> np.ndarray:
-    """[(lens, layer, position), word]: the rank, from 1, of the best of each word's tokens."""
-    head, spellings = model.head, max(map(len, words))
-    tokens = torch.tensor([[*word, *[word[0]] * (spellings - len(word))] for word in words])
-    ranks = [
-        head.ranks(head.normalise(rows), tokens.expand(len(rows), -1, -1))[0]
-        for joined in _gathered(model, lenses, states)
-        for rows in joined.split(1024)
-    ]
-    return torch.cat(ranks).cpu().numpy()
-
-
-def _gathered(
+def gathered(
     model: Model, lenses: Sequence[Lens], states: Mapping[int, Tensor]
 ) -> Iterator[Tensor]:
     """Transported states, joined across layers until they fill the head's products."""
@@ -235,7 +217,9 @@ def _through_pages(
     for group in groups:
         starts = {index: min(positions[index]) for index in group}
         # The group before stays until this one has taken what they have in common.
-        list(cache.add([Prefix(texts[index][:start], [index]) for index, start in starts.items()]))
+        prefixes = [Prefix(texts[index][:start], [index]) for index, start in starts.items()]
+        with model.anatomy.ending_at(max(layers)):
+            list(cache.add(prefixes))
         cache.remove(earlier)
         earlier = group
 
@@ -262,7 +246,7 @@ def _through_pages(
                 rows, tokens = moves.to(states.device)
                 found[layer][rows] = states[tokens, 0].to(model.dtype)
 
-            with model.anatomy.hooked(layers, keep):
+            with model.anatomy.ending_at(max(layers)), model.anatomy.hooked(layers, keep):
                 cache.step(step, Hooks.LIVE)
         yield found
 

@@ -110,6 +110,16 @@ class Anatomy:
             yield
 
     @contextmanager
+    def ending_at(self, layer: int) -> Iterator[None]:
+        """Leave out the blocks after this one, for a pass that only reads."""
+        later = list(self.blocks[layer + 1 :])
+        del self.blocks[layer + 1 :]
+        try:
+            yield
+        finally:
+            self.blocks.extend(later)
+
+    @contextmanager
     def attending_with(self, implementation: str) -> Iterator[None]:
         usual = self.config._attn_implementation
         self.config._attn_implementation = implementation

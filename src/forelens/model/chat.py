@@ -14,7 +14,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from forelens.errors import InputError, SettingsError
+from forelens.errors import InputError
 from forelens.records import Ending, Question, Trace, Vocabulary
 from forelens.seeds import digest
 from forelens.settings import Sampling
@@ -155,20 +155,17 @@ class Chat:
         start = self.tokenizer.bos_token_id
         return ([] if start is None else [start]) + self.encode(text)
 
-    def spellings(self, word: str) -> list[int]:
-        """The tokens that are `word`, up to case and space; the one written mid-text first."""
-        word = word.strip()
-        forms = (word, word.lower(), word.capitalize(), word.upper())
-        encoded = [self.encode(space + form) for form in forms for space in (" ", "")]
-        tokens = [ids[0] for ids in encoded if len(ids) == 1]
-        tokens = [t for t in tokens if self.vocabulary.label(t).strip().lower() == word.lower()]
-        if not (word and tokens):
-            parts = ", ".join(repr(self.vocabulary.label(token)) for token in encoded[0])
-            raise SettingsError(
-                f"{word!r} is not one token for this model, but {parts}. Lenses read single "
-                "tokens: use one of those, or another word."
-            )
-        return list(dict.fromkeys(tokens))
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids of text that follows other text. Some tokenizers put a space before a first word."""
+        ids = self.encode(text)
+        if self.vocabulary.text(ids) == text:
+            return ids
+        return self.encode(f"§{text}")[len(self.encode("§")) :]
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Ids of a text as it stands, after a BOS only if the tokenizer itself would add one."""
+        ids = self.encode(text)
+        return self._own_start + ids if ids and ids[:1] != self._own_start else ids
 
     def prompt_ids(self, question: Question, thinking: bool = True) -> list[int]:
         if self.reasoning == "prompted":
@@ -247,6 +244,10 @@ class Chat:
         return bool(found) and not any(end in rest for end in filter(None, ends))
 
     @cached_property
+    def _own_start(self) -> list[int]:
+        return [t for t in self.tokenizer.encode("a")[:1] if t == self.tokenizer.bos_token_id]
+
+    @cached_property
     def _user_tags(self) -> tuple[str, str]:
         tags = _TAGS_AROUND_PROBE.search(self._render(_PROBE, True))
         return (tags[1], tags[2]) if tags else ("Question: ", "\nAnswer:")
@@ -288,7 +289,7 @@ class Chat:
     def _render(
         self, question: Question, thinking: bool, options: Mapping[str, Any] = {}, begun: str = ""
     ) -> str:
-        turns = [*question.history, ("user", question.text)]
+        turns = question.turns
         if not self._template:
             *earlier, last = (content for _, content in turns)
             return "\n\n".join([*earlier, f"Question: {last}\nAnswer:{begun}"])

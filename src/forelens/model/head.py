@@ -33,6 +33,7 @@ RESCORED = 32
 # How many times its worst seen error the screen is assumed to have made on an unseen token.
 ERROR_MARGIN = 2
 VOCABULARY_CHUNK = 16384
+CACHED_SCORES = 2**20
 
 
 class WordList(NamedTuple):
@@ -139,24 +140,25 @@ class Head:
         scores = chosen_products(normed, self.weight, words.flatten(1)).view(words.shape)
         own, spelling = (scores if self.bias is None else scores + self.bias[words]).max(-1)
         token = words.gather(2, spelling[:, :, None])[:, :, 0]
-        above, totals = torch.zeros_like(token), []
+        above, totals = torch.zeros_like(own), []
         # The head goes by in parts, each converted once for all rows and used while it is cached.
-        size = 2048 if self.device.type == "cpu" else VOCABULARY_CHUNK
+        size = CACHED_SCORES // len(normed) + 1 if self.device.type == "cpu" else VOCABULARY_CHUNK
+        size = min(VOCABULARY_CHUNK, -(-size // 256) * 256)
         for start in range(0, self.tokens, size):
             part = slice(start, start + size)
             bias = None if self.bias is None else self.bias[part]
             scores = linear(normed, self.weight[part].float(), bias)
+            # Two products may round a token's own logit differently.
+            at = ((token >= start) & (token < part.stop)).nonzero(as_tuple=True)
+            scores[at[0], token[at] - start] = own[at]
+            higher = torch.empty_like(scores)  # Floats are summed far faster than truths.
             for word in range(words.shape[1]):
-                higher = scores > own[:, word, None]
-                # Two products may round a token's own logit differently.
-                place = token[:, word, None] - start
-                inside = (place >= 0) & (place < scores.shape[1])
-                itself = higher.gather(1, place * inside) & inside
-                above[:, word] += higher.sum(1, dtype=torch.int32) - itself[:, 0].int()
-            totals.append(self.finish(scores).logsumexp(1))
+                above[:, word] += torch.gt(scores, own[:, word, None], out=higher).sum(1)
+            peak = (scores := self.finish(scores)).amax(1)
+            totals.append(scores.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
         log_probs = self.finish(own) - torch.stack(totals).logsumexp(0)[:, None]
         require_finite(log_probs)
-        return above + 1, log_probs
+        return above.long() + 1, log_probs
 
     def gained_rows(self, ids: Tensor) -> Tensor:
         """The head's rows times the final norm's gain: what a token reads from the last state."""

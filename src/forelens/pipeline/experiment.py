@@ -7,16 +7,16 @@ An experiment's module has `run_trials(run, **options)`, which is given an `Expe
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
 from forelens.decoding.engine import MOST_ROWS
 from forelens.errors import LensError, RunError
 from forelens.lenses.catalog import resolve_lenses, with_stored_lenses
-from forelens.lenses.lens import LensSource
+from forelens.lenses.lens import Lens, LensSource
 from forelens.model.loading import ModelSource, Tokenizer, model_name
-from forelens.records import REPORT, Question
+from forelens.records import LOGIT, REPORT, Question
 from forelens.report.results import Results, RunSource, folder_of, score_and_report
 from forelens.scoring.score import score_run
 from forelens.scoring.scored_run import ScoredRun
@@ -67,6 +67,7 @@ class ExperimentRun:
         run = ScoredRun(folder)  # Refuses a run that is unfinished.
         self.folder, self.manifest, self.trials = folder, run.manifest, folder.trials(name)
         self.questions = run.questions
+        self.first_traces = run.first_traces
         self.scorecard, self.depth = score_run(run), run.depth
         self.reported = [q for q in run.distinct_questions if run.split[q.id] == REPORT]
         """The questions that trials may use. The others chose the layers."""
@@ -91,10 +92,20 @@ class ExperimentRun:
             self.settings = self.manifest.experiments[self._name]
             refuse_changes(self.settings, constants, remedy)
 
+    @cached_property
+    def loadable_lenses(self) -> list[str]:
+        """The run's lenses, but for any Python object that was not passed again."""
+        at_hand = {LOGIT, *(lens.name for lens in self._given_lenses)}
+        return [lens.name for lens in self.manifest.lenses if lens.source or lens.name in at_hand]
+
+    @cached_property
+    def _given_lenses(self) -> list[Lens]:
+        return resolve_lenses(self._lenses, self.manifest.model.name)
+
     def start_workers(self, needed_lenses: Sequence[str]) -> None:
         """Set `chat` and `pool`. The model and the lenses must be the run's own."""
         manifest, study = self.manifest, replace(self.study, model=model_name(self._model))
-        given = resolve_lenses(self._lenses, manifest.model.name)
+        given = self._given_lenses
         if unknown := [each.name for each in given if each.name not in manifest.study.lenses]:
             raise LensError(
                 f"This run has no lens named {unknown[0]}. Pass it under its name in the run, as "

@@ -24,7 +24,7 @@ from forelens.lenses.files import (
     TUNED_CONFIG,
     TUNED_PARAMETERS,
     check_file_name,
-    load_lens,
+    read_lens,
     read_torch_file,
     save_lens,
     write_torch_file,
@@ -35,7 +35,7 @@ from forelens.pipeline.thoughts import store_thoughts
 from forelens.pipeline.training_thoughts import TrainingThoughts, imported, to_think
 from forelens.records import Trace
 from forelens.seeds import digest
-from forelens.settings import FIRST_POSITION, Study
+from forelens.settings import FIRST_POSITION, QuestionSource, Study
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import OTHER_BEHAVIOUR, same_behaviour
 from forelens.store.resume import refuse_changes, stored_trace_keys, would_mix
@@ -111,11 +111,15 @@ class Fit:
             )
 
     def plan_thoughts(
-        self, questions: str | Path | None, traces: Sequence[str], tokens: int, max_new_tokens: int
+        self,
+        questions: QuestionSource | None,
+        traces: Sequence[str],
+        tokens: int,
+        max_new_tokens: int,
     ) -> TrainingThoughts:
         """What `thoughts` is to give, within a budget of `tokens`."""
         self._study = with_defaults(replace(self._study, max_new_tokens=max_new_tokens), self.chat)
-        sources = traces or [questions or "made-up questions"]
+        sources = traces or [Study(questions=questions).question_file or "made-up questions"]
         self.provenance["corpus"] = ", ".join(map(_shareable, sources))
         if traces:
             return imported(self.chat, traces, questions, tokens)
@@ -270,7 +274,7 @@ def _is_torn(path: Path) -> bool:
 
 def _is_our_lens(path: Path) -> bool:
     try:
-        return "forelens" in load_lens(path).provenance
+        return "forelens" in read_lens(path).provenance
     except LensError:
         return False
 

@@ -16,10 +16,10 @@ from forelens.lenses.catalog import resolve_lenses, shipped_file, with_stored_le
 from forelens.lenses.leakage import refuse_leakage
 from forelens.lenses.lens import Lens, LensSource
 from forelens.model.chat import Chat
-from forelens.questions.question_set import questions_of, split_halves, take_evenly
+from forelens.questions.question_set import QuestionSet, questions_of, split_halves, take_evenly
 from forelens.records import FUTURE, TEXT, Question, Trace
 from forelens.scoring.positions import eligible_positions
-from forelens.settings import Study
+from forelens.settings import LISTED, Study
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import Manifest
 from forelens.store.resume import (
@@ -96,7 +96,8 @@ def plan_run(
     folder: RunFolder, study: Study, earlier: Manifest | None, chat: Chat, lenses: Sequence[Lens]
 ) -> Plan:
     """Set the request against the folder. Anything that would mix results is refused here."""
-    questions, imported, notes = _questions_and_traces(study, chat)
+    questions, imported, notes = _questions_and_traces(folder, study, chat)
+    study = replace(study, questions=study.question_file)
     if earlier is None:  # A model that is already loaded may bring its own.
         study = replace(study, markers=chat.markers)
     study = replace(study if study.traces else with_defaults(study, chat), lenses=())
@@ -105,13 +106,14 @@ def plan_run(
         study = joined_study(earlier.finished_part.study, study, bool(folder.readings.files()))
         asked, stored = {q.id for q in questions}, _stored_questions(folder, study, chat, questions)
         questions = joined_questions(stored, questions, bool(folder.trials("steering").files()))
-        if corrected := sum(old != new for old, new in zip(stored, questions, strict=False)):
+        pairs = zip(stored, questions, strict=False)
+        if corrected := sum(replace(old, extras=new.extras) != new for old, new in pairs):
             notify(f"The answers of {counted(corrected, 'stored question')} are corrected.")
         untaken = frozenset(earlier.unfinished.questions if earlier.unfinished else ()) - asked
         if more := len(questions) - len(asked) - len(untaken):
             notify(f"{folder.path} holds {more} more questions, which are kept.")
             if earlier.study.questions != study.questions:
-                source = Path(earlier.study.questions or "the built-in bank").name
+                source = Path(earlier.study.question_file or "the built-in bank").name
                 notes = [*notes, f"Some of the questions came from {source}."]
         imported = _not_stored(folder, imported)
 
@@ -162,14 +164,14 @@ def _with_all_lenses(earlier: Manifest, given: Sequence[Lens]) -> tuple[list[Len
 
 
 def _questions_and_traces(
-    study: Study, chat: Chat
+    folder: RunFolder, study: Study, chat: Chat
 ) -> tuple[list[Question], list[Trace], list[str]]:
     """The questions asked for, their imported traces, and what reading them assumed."""
     found, questions, notes = None, [], []
     if study.questions or not study.traces:
-        found = questions_of(study)
+        found = _listed_before(folder) if study.questions == LISTED else questions_of(study)
         questions, notes = found.questions, found.notes
-        if study.questions:
+        if study.questions and found.mapping:
             roles = ", ".join(f"{role} from {column}" for role, column in found.mapping.items())
             notify(f"Read {len(questions):,} questions: {roles}.")
     traces: list[Trace] = []
@@ -179,6 +181,12 @@ def _questions_and_traces(
     taken = take_evenly(questions, study.limit)
     ids = {question.id for question in taken}
     return taken, [trace for trace in traces if trace.question_id in ids], notes
+
+
+def _listed_before(folder: RunFolder) -> QuestionSet:
+    if not folder.started:
+        raise RunError("This study's questions came in a list. Give them again: questions=[...].")
+    return QuestionSet(folder.read_questions(), {}, [])
 
 
 def earlier_run(folder: RunFolder) -> Manifest | None:

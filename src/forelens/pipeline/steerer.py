@@ -18,6 +18,7 @@ from forelens.lenses.lens import LensSource, LogitLens
 from forelens.model.edits import Edit, Vectors
 from forelens.model.loading import ModelSource, Tokenizer, load_model, model_name
 from forelens.records import Question
+from forelens.scoring.following import single_token
 from forelens.settings import DEFAULT_MODEL, ModelSettings, Sampling, Study, checked, number
 
 Text = str | Sequence[int]
@@ -136,7 +137,7 @@ class Steerer:
 
     def _vectors(self, words: Sequence[str], layers: Indices, dose: float) -> list[Vectors]:
         number(-LARGEST_DOSE, LARGEST_DOSE).checked("dose", dose)
-        tokens = [self.model.chat.spellings(word)[0] for word in words]
+        tokens = [single_token(word, self.model.chat.vocabulary) for word in words]
         found = word_vectors(self.model, self.lens, tokens, _indices("layers", layers))
         return [found[token] for token in tokens]
 

@@ -67,9 +67,7 @@ def run_study(
             folder.write_manifest(replace(manifest, unfinished=_additions(folder, plan, manifest)))
             folder.write_questions(plan.questions)
             folder.write_vocabulary(chat.vocabulary)
-            drop_orphans(
-                folder, {*manifest.study.lenses, *manifest.text_baselines.values(), OUTPUT}
-            )
+            drop_orphans(folder, {*manifest.lens_names, *manifest.text_baselines.values(), OUTPUT})
             _store_traces(folder, pool, plan)
             _store_readings(folder, pool, plan, manifest)
         untaken = Unfinished(manifest.study.samples, sorted(plan.untaken), [])
@@ -79,7 +77,7 @@ def run_study(
 
 def default_folder(study: Study) -> Path:
     """`runs/`, then the names of the model, the question file, the traces and the preset."""
-    sources = (study.questions, *study.traces[:1], study.preset)
+    sources = (study.question_file, *study.traces[:1], study.preset)
     parts = [Path(study.model).name, *(Path(source).stem for source in sources if source)]
     return Path("runs", "-".join(parts))
 
@@ -114,7 +112,7 @@ def _additions(folder: RunFolder, plan: Plan, manifest: Manifest) -> Unfinished 
     return Unfinished(
         finished.study.samples,
         [question.id for question in plan.questions if question.id not in questions],
-        [name for name in manifest.study.lenses if name not in finished.study.lenses],
+        [name for name in manifest.lens_names if name not in finished.lens_names],
     )
 
 
@@ -126,7 +124,7 @@ def _store_traces(folder: RunFolder, pool: Pool[Worker], plan: Plan) -> None:
 
 
 def _store_readings(folder: RunFolder, pool: Pool[Worker], plan: Plan, manifest: Manifest) -> None:
-    names, reach = [*(lens.name for lens in manifest.lenses), OUTPUT], manifest.study.reach
+    names, reach = [*manifest.lens_names, OUTPUT], manifest.study.reach
     read = partial(pool.map, partial(_read, manifest.study, manifest.text_baselines))
     if plan.adds_word_lists:
         add_word_lists(folder, names, reach, read)

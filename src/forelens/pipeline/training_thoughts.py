@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, islice, product
-from pathlib import Path
 from typing import NamedTuple
 
 from forelens.console import notify
@@ -11,6 +10,7 @@ from forelens.lenses.training_prompts import training_prompts
 from forelens.model.chat import Chat
 from forelens.questions.question_set import load_questions, split_halves, take_evenly
 from forelens.records import SELECT, Question, Trace
+from forelens.settings import QuestionSource
 from forelens.store.folder import RunFolder
 from forelens.traces.importing import import_traces
 from forelens.wording import counted
@@ -24,7 +24,9 @@ class TrainingThoughts(NamedTuple):
     imported: list[Trace]
 
 
-def to_think(chat: Chat, source: str | Path | None, thoughts: int, seed: int) -> TrainingThoughts:
+def to_think(
+    chat: Chat, source: QuestionSource | None, thoughts: int, seed: int
+) -> TrainingThoughts:
     """A file with too few questions gives several samples of each."""
     if source is None:
         questions = list(islice(training_prompts(chat.vocabulary, seed), thoughts))
@@ -41,7 +43,7 @@ def to_think(chat: Chat, source: str | Path | None, thoughts: int, seed: int) ->
 
 
 def imported(
-    chat: Chat, sources: Sequence[str], questions: str | Path | None, tokens: int
+    chat: Chat, sources: Sequence[str], questions: QuestionSource | None, tokens: int
 ) -> TrainingThoughts:
     """Of a run's folder, only the `select` half is taken."""
     given = None if questions is None else load_questions(questions)

@@ -1,16 +1,19 @@
 """Turn rows into questions, given each column's role: the prompt, options and gold answer."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from forelens.console import printable
 from forelens.errors import QUESTION_CHARACTERS, InputError
-from forelens.questions.columns import Roles
+from forelens.questions.columns import Roles, column_names, other_columns
 from forelens.questions.commitment import last_box
 from forelens.questions.quantities import as_number
 from forelens.records import ALL_KINDS, Question
@@ -48,6 +51,7 @@ def build_questions(rows: Sequence[Row], roles: Roles, path: Path, notes: Notes)
     ids: Counter[str] = Counter()
     # Scores keep that name for every kind together.
     kinds = {ALL_KINDS: "All"}
+    others = other_columns(column_names(rows), roles)
     for row in rows:
         values = _values_by_role(row, roles)
         if values["question"] is None:
@@ -66,7 +70,7 @@ def build_questions(rows: Sequence[Row], roles: Roles, path: Path, notes: Notes)
             notes.count("Questions with no answer, which can't be graded", row.place)
         name = _unique(question.id or str(len(questions) + 1), ids, row.place, notes)
         kind = _one_spelling(question.kind, kinds, row.place, notes)
-        questions.append(replace(question, id=name, kind=kind))
+        questions.append(replace(question, id=name, kind=kind, extras=_extras(row, others)))
     letters = right_letters(list(keyed.values()), path, notes)
     for index, letter in zip(keyed, letters, strict=True):
         questions[index] = replace(questions[index], answer=letter)
@@ -82,6 +86,18 @@ def _values_by_role(row: Row, roles: Roles) -> dict[str, Any]:
     return values
 
 
+def _extras(row: Row, names: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """The filled cells of these columns as text, with a list or an object in JSON."""
+
+    def shown(cell: Any) -> str:
+        with suppress(CellError):
+            return as_text(cell)
+        return printable(json.dumps(cell, ensure_ascii=False, default=str))
+
+    filled = (name for name in names if not is_blank(row.cells.get(name)))
+    return tuple((printable(name), shown(row.cells[name])) for name in filled)
+
+
 def _question(values: dict[str, Any], place: str, notes: Notes) -> tuple[Question, Options | None]:
     """A row's question. Its id may be empty, and the right option is found for a whole file."""
     turns = read_turns(values["question"])
@@ -91,6 +107,13 @@ def _question(values: dict[str, Any], place: str, notes: Notes) -> tuple[Questio
     if not turns or not turns[-1][1]:
         raise CellError("the messages end with no question of the user's. Add one.")
     asked = turns.pop()[1]
+    if (system := as_text(values.get("system"))) and ("system", system) not in turns:
+        if any(role == "system" for role, _ in turns):
+            raise CellError(
+                "the system column and the messages have different system messages. Mend one, or "
+                "pass --system-column none."
+            )
+        turns.insert(0, ("system", system))
     options = read_options(values, asked)
     choices = options.texts if options else ()
     text = user_turn(context_text(values.get("context"), values.get("titles")), asked, choices)

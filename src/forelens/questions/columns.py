@@ -25,6 +25,7 @@ _NAMES = {
     "kind": ("kind", "category", "subject", "type question_type", "topic"),
     "choices": ("choices choices.text question.choices options",),
     "context": ("context context.sentences passage", "body story", "paragraph article"),
+    "system": ("system_prompt system_message", "system"),
     "aliases": ("aliases answer.aliases",),
     "solution": ("solution",),
     "answer_index": ("answer_index",),
@@ -39,9 +40,9 @@ _OPTION_NAMES = {
     "options": re.compile(r"(?:options?|choices?|answer)?[a-j]|(?:option|choice)s?\d\d?"),
     "distractors": re.compile(r"(?:incorrectanswer|wronganswer|distractor)\d?"),
 }
-_SHOWN_ROLES = ("question", "context", "choices", "titles")
+_SHOWN_ROLES = ("question", "context", "choices", "titles", "system")
 _NEVER_SHOWN = ("solution", "cotcontent", "explanation", "rationale")
-_FLAGGED_ROLES = ("question", "answer", "id", "kind", "choices", "context")
+_FLAGGED_ROLES = ("question", "answer", "id", "kind", "choices", "context", "system")
 _NO_COLUMN = "none"
 # What a column called "correct" holds if it is somebody's grades, and not the answers.
 _GRADES = ("true", "false", "yes", "no", "1", "0")
@@ -106,6 +107,12 @@ def assign_roles(rows: Sequence[Row], named: Mapping[str, str], path: Path) -> R
         if not roles[role]:
             roles[detail] = []
     return {role: roles[role] for role in (*_NAMES, *_OPTION_NAMES) if roles.get(role)}
+
+
+def other_columns(names: Sequence[str], roles: Roles) -> list[str]:
+    """Those that a question has no field for."""
+    used = {name for role, columns in roles.items() if role != "solution" for name in columns}
+    return [name for name in names if name not in used]
 
 
 def _named_column(role: str, column: str, names: list[str], path: Path) -> list[str]:

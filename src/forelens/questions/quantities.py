@@ -66,6 +66,13 @@ def undecorated(text: str) -> str:
     return _DECORATION.sub("", _TEXT_COMMAND.sub(r" \1", text)).strip()
 
 
+def number_forms(text: str) -> list[str]:
+    """`text` and, if it is a number, that in digits and as one word."""
+    if (value := as_number(text)) is None:
+        return [text]
+    return [text, str(value), *(word for word, own in _WORD_VALUES.items() if own == value)]
+
+
 def value_of(number: re.Match[str]) -> Fraction:
     """The value of a match of `NUMBER`, without any percent sign."""
     if number["words"]:

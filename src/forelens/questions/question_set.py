@@ -4,20 +4,29 @@ A file goes through `formats` (rows of cells), `columns` (each column's role) an
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from forelens.console import notify
-from forelens.errors import InputError
+from forelens.errors import InputError, SettingsError
 from forelens.hub import local_path
 from forelens.questions.building import build_questions
-from forelens.questions.columns import Roles, assign_roles, check_roles, column_names, quoted
+from forelens.questions.columns import (
+    Roles,
+    assign_roles,
+    check_roles,
+    column_names,
+    other_columns,
+    quoted,
+)
 from forelens.questions.formats import read_rows
 from forelens.questions.separators import refuse_shifted_rows, with_decimal_commas
 from forelens.records import REPORT, SELECT, Question
 from forelens.seeds import seed_for
-from forelens.settings import Study, checked
+from forelens.settings import QuestionSource, Study, checked
 from forelens.textfiles import Notes, is_blank
 
 BANK = Path(__file__).with_name("bank.jsonl")
@@ -26,8 +35,8 @@ _HALVES = (SELECT, REPORT)
 
 
 @dataclass(frozen=True)
-class QuestionSet:
-    """Questions, with how their file was read."""
+class QuestionSet(Sequence[Question]):
+    """A list of questions, with how their file was read."""
 
     questions: list[Question]
     mapping: dict[str, str]
@@ -35,19 +44,27 @@ class QuestionSet:
     notes: list[str]
     """Every assumption, and a count of everything skipped."""
 
+    def __getitem__(self, index: Any) -> Any:
+        return self.questions[index]
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
 
 def load_questions(
-    source: str | Path | None = None,
+    source: QuestionSource | None = None,
     *,
     columns: Mapping[str, str] | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> QuestionSet:
-    """Read a file or an hf:// path. None is the built-in bank.
+    """Read a file or an hf:// path, or take a list of strings or questions. None is the bank.
 
     `columns` maps roles to column names, where the file's own names don't tell; "none" leaves a
     role unfilled. `sheet` picks a workbook's sheet. A text file's `encoding` is by default guessed.
     """
+    if not isinstance(source, str | PathLike | None):
+        return QuestionSet(as_questions(source), {}, [])
     named, notes = columns or {}, Notes()
     check_roles(named)
     checked(Study, {"encoding": encoding})
@@ -70,6 +87,21 @@ def load_questions(
     return QuestionSet(questions, mapping, notes.sentences())
 
 
+def as_questions(given: Iterable[Question | str] | Question) -> list[Question]:
+    """Strings are numbered from 1, as the rows of a file with no ids are."""
+    if hasattr(given, "columns"):  # A table would give its columns' names.
+        raise InputError("Give one column of this table as the questions, or save it as a file.")
+    questions: dict[str, Question] = {}
+    for number, each in enumerate([given] if isinstance(given, Question | str) else given, 1):
+        question = Question(str(number), each) if isinstance(each, str) else each
+        if not (isinstance(question, Question) and question.text.strip()):
+            raise InputError(f"Question {number} is {each!r:.60}. Give its text, or a Question.")
+        questions[question.id] = question
+        if len(questions) < number:
+            raise SettingsError("Two questions have the same id. Give each its own.")
+    return list(questions.values())
+
+
 def questions_of(study: Study) -> QuestionSet:
     return load_questions(
         study.questions, columns=study.columns, sheet=study.sheet, encoding=study.encoding
@@ -83,9 +115,10 @@ def _note_roles(roles: Roles, names: list[str], notes: Notes) -> None:
         notes.add("The right and wrong answers were shuffled into lettered options.")
     if "id" not in roles:
         notes.add("There is no id column, so the questions are numbered in order.")
-    used = {name for columns in roles.values() for name in columns}
-    if unused := [name for name in names if name not in used]:
-        notes.add(f"Columns not used: {quoted(unused)}.")
+    if "system" in roles:
+        notes.add("The system column is the system message. --system-column none hides it.")
+    if others := other_columns(names, roles):
+        notes.add(f"Columns that the model doesn't see, kept for results.traces: {quoted(others)}.")
 
 
 def with_corrected_answers(

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from forelens.records import ALL_KINDS, LOGIT, REPORT
+from forelens.experiments.base import experiment
+from forelens.experiments.effects import NONE
+from forelens.records import ALL_KINDS, JACOBIAN, LOGIT, REPORT, TEXT
 from forelens.report.content import SLIDER_METRICS, Palette, headline_scores, palette_for
 from forelens.report.plots import Axis, Chart, bars, lines, noted
 from forelens.scoring.metrics import (
@@ -26,21 +28,18 @@ _OVERLAP = Axis("share in common", share=True)
 _GAIN = Axis("difference in lift")
 
 
-def study_figures(scorecard: Scorecard, palette: Palette, horizon: int) -> dict[str, list[Chart]]:
-    """A run's charts, by figure. `horizon` is used where a chart has room for only one."""
+def study_charts(scorecard: Scorecard, palette: Palette, horizon: int) -> Iterator[Chart]:
+    """`horizon` is used where a chart has room for only one."""
     scores = headline_scores(scorecard)
     reported = scorecard.scores[scorecard.scores["split"] == REPORT]
-    reported = reported[~reported["lens"].isin(NULL_BASELINES)]
-    figures = {
-        "slider": _recall_bars(scores, palette, horizon),
-        "horizons": _horizon_curves(scores, scorecard.comparisons, palette),
-        "kinds": _kinds(reported, palette, horizon),
-        "foresight": _lifts(scores, palette),
-        "layers": _layers(reported, palette, horizon),
-        "lags": _lags(scorecard.lags, palette),
-        "agreement": _agreement(scorecard.agreement, palette),
-    }
-    return {name: list(charts) for name, charts in figures.items()}
+    seeing = reported[~reported["lens"].isin(NULL_BASELINES)]
+    yield from _lifts(scores[~scores["lens"].isin(NULL_BASELINES)], palette)
+    yield from _recall_bars(scores, palette, horizon)
+    yield from _horizon_curves(scores, scorecard.comparisons, palette)
+    yield from _kinds(seeing, palette, horizon, scorecard.conclusions[0].lens)
+    yield from _layers(seeing, palette, horizon)
+    yield from _lags(scorecard.lags, palette)
+    yield from _agreement(scorecard.agreement, palette)
 
 
 def as_lift(rows: pd.DataFrame) -> pd.DataFrame:
@@ -82,12 +81,19 @@ def _horizon_curves(
     yield lines("horizons-gain", rows, palette, title, about, _GAIN, "horizon")
 
 
-def _kinds(reported: pd.DataFrame, palette: Palette, horizon: int) -> Iterator[Chart]:
+def _kinds(
+    reported: pd.DataFrame, palette: Palette, horizon: int, lead: str | None
+) -> Iterator[Chart]:
     rows = reported[reported["chosen"] & (reported["kind"] != ALL_KINDS)]
     rows = rows.assign(group=rows["kind"])
+    # These two are for the page, which has room for few bars a kind.
+    published = _as_recall(Measure("raw", horizon).rows(rows[rows["lens"].isin((LOGIT, JACOBIAN))]))
+    about = f"By kind, at horizon {horizon}. Upright marks are floors."
+    yield bars("kinds-published", published, palette, METRICS["raw"].title, about, _RECALL)
+    leading = as_lift(FORESIGHT.rows(rows[rows["lens"].isin((lead, TEXT))]))
+    yield bars("kinds-leading", leading, palette, METRICS["foresight"].title, "By kind.", LIFT)
     for metric in SLIDER_METRICS:
         recall = _as_recall(Measure(metric, horizon).rows(rows))
-        about = f"By kind, at horizon {horizon}. Upright marks are floors."
         yield bars(f"kinds-{metric}", recall, palette, METRICS[metric].title, about, _RECALL)
     for measure in LIFT_VERDICTS:
         name, lifts = f"kinds-{measure.metric}", as_lift(measure.rows(rows))
@@ -103,8 +109,10 @@ def _lifts(scores: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
 def _layers(reported: pd.DataFrame, palette: Palette, horizon: int) -> Iterator[Chart]:
     rows = reported[reported["kind"] == ALL_KINDS].dropna(subset="layer")
     rows = rows.assign(ringed=rows["chosen"] & ~rows["lens"].isin(BASELINES))
-    lifts, about = as_lift(FORESIGHT.rows(rows)), "Rings mark the chosen layers."
-    yield lines("layers-foresight", lifts, palette, "Foresight by layer", about, LIFT, "layer")
+    for metric, _ in LIFT_VERDICTS:
+        lifts, title = as_lift(rows[rows["metric"] == metric]), f"{METRICS[metric].title} by layer"
+        about = "Rings mark the layers that the other half chose."
+        yield lines(f"layers-{metric}", lifts, palette, title, about, LIFT, "layer")
     recall = _as_recall(Measure("raw", horizon).rows(rows))
     about = f"Horizon {horizon}. Dashed lines are floors."
     yield lines("layers-raw", recall, palette, "Raw recall by layer", about, _RECALL, "layer")
@@ -115,12 +123,14 @@ def _lags(lags: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
         str(first) if first == last else f"{first}–{last}"
         for first, last in zip(lags["first_lag"], lags["last_lag"], strict=True)
     ]
-    rows = as_lift(lags.assign(lag=bands)[~lags["lens"].isin(NULL_BASELINES)])
-    about = "New words in the list, by how far ahead they lie."
-    yield lines("lags", rows, palette, "Lag profile", about, LIFT, "lag")
-    far = rows[rows["first_lag"] >= FORESIGHT_LAGS.start]
-    title = f"Lag profile from lag {FORESIGHT_LAGS.start}"
-    yield lines("lags-far", far, palette, title, "The same, on a finer scale.", LIFT, "lag")
+    lags = lags.assign(lag=bands)[~lags["lens"].isin(NULL_BASELINES)]
+    timing = lags.assign(**{name: lags[f"timing_{name}"] for name in ("lift", "low", "high")})
+    about = "New words in the list, by how many tokens ahead they lie."
+    yield lines("lags", as_lift(lags), palette, "Foresight by lag", about, LIFT, "lag")
+    yield lines("lags-timing", as_lift(timing), palette, "Timing by lag", about, LIFT, "lag")
+    far = as_lift(lags[lags["first_lag"] >= FORESIGHT_LAGS.start])
+    title = f"Foresight from lag {FORESIGHT_LAGS.start}"
+    yield lines("lags-far", far, palette, title, about, LIFT, "lag")
 
 
 def _agreement(agreement: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
@@ -131,33 +141,32 @@ def _agreement(agreement: pd.DataFrame, palette: Palette) -> Iterator[Chart]:
         yield bars(f"agreement-{number}", overlaps, palette, title, about, _OVERLAP)
 
 
-def experiment_figures(scorecard: Scorecard) -> dict[str, list[Chart]]:
-    figures: dict[str, list[Chart]] = {}
+def experiment_charts(scorecard: Scorecard) -> Iterator[Chart]:
+    """One for each outcome of each experiment."""
     for name, findings in scorecard.experiments.items():
-        groups = findings.effects.groupby(["experiment", "outcome"], sort=False)
-        for (experiment, outcome), rows in groups:
-            figure = f"{name}-{experiment}"
-            slug = "-".join(re.findall(r"\w+", outcome.lower()))
-            panel = _panel(f"{figure}-{slug}", rows, list(scorecard.chosen_layers))
-            figures.setdefault(figure, []).append(panel)
-    return figures
+        record = experiment(name)
+        for (part, outcome), rows in findings.effects.groupby(
+            ["experiment", "outcome"], sort=False
+        ):
+            rows = noted(rows.assign(series=rows[record.series].replace("", NONE)), signed=False)
+            palette = palette_for([*scorecard.chosen_layers, *rows["series"]])
+            about = f"On up to {counted(rows['questions'].max(), 'question')}, with 95% intervals."
+            labels = palette, capitalised(outcome), about, Axis()
+            file = chart_name(name, part, outcome)
+            if rows.groupby("series")[record.along].nunique().max() > 1:
+                yield lines(file, rows, *labels, record.along)
+            elif rows["condition"].ne("").any():
+                yield bars(file, rows.assign(group=rows["condition"]), *labels)
+            else:
+                yield bars(file, rows, *labels)
 
 
-def _panel(name: str, rows: pd.DataFrame, lenses: list[str]) -> Chart:
-    experiment, outcome = rows.iloc[0][["experiment", "outcome"]]
-    rows = noted(rows.assign(series=rows["direction"].replace("", "none")), signed=False)
-    palette = palette_for([*lenses, *rows["series"]])
-    title = capitalised(outcome)
-    about = f"{experiment.capitalize()}: up to {counted(rows['questions'].max(), 'question')}."
-    if rows.groupby("series")["dose"].nunique().max() > 1:
-        return lines(name, rows, palette, title, about, Axis(), "dose")
-    if rows["condition"].ne("").any():
-        rows = rows.assign(group=rows["condition"])
-    return bars(name, rows, palette, title, about, Axis())
+def chart_name(experiment: str, part: str, outcome: str) -> str:
+    return "-".join([experiment, part, *re.findall(r"\w+", outcome.lower())])
 
 
-def comparison_figures(scorecards: Mapping[str, Scorecard]) -> dict[str, list[Chart]]:
-    return {"lifts": list(_lifts_by_run(scorecards)), "layers": list(_layers_by_run(scorecards))}
+def comparison_charts(scorecards: Mapping[str, Scorecard]) -> list[Chart]:
+    return [*_lifts_by_run(scorecards), *_layers_by_run(scorecards)]
 
 
 def _lifts_by_run(scorecards: Mapping[str, Scorecard]) -> Iterator[Chart]:

@@ -9,21 +9,20 @@ from typing import Any
 import pandas as pd
 
 from forelens.errors import RunError
-from forelens.report.charts import comparison_figures
+from forelens.report.charts import comparison_charts
 from forelens.report.content import (
     accuracy,
-    headline_scores,
     unverified_notes,
 )
 from forelens.report.page import notebook_frame, render
-from forelens.report.plots import export_figures
+from forelens.report.plots import export_charts
 from forelens.report.results import Results, RunSource, folder_of, scored_in_memory
 from forelens.scoring.comparison import compare_runs
-from forelens.scoring.metrics import LIFT_VERDICTS, RECALL_METRICS
-from forelens.scoring.readouts import NULL_BASELINES, Depth, stored_depth
+from forelens.scoring.metrics import RECALL_METRICS
+from forelens.scoring.readouts import Depth, stored_depth
 from forelens.store.locations import without_folders
 from forelens.store.tables import write_spreadsheet, write_text
-from forelens.wording import REASONING, with_interval
+from forelens.wording import REASONING, figure, with_interval
 
 # These say where and how the work was done, or are told by the runs' records.
 _NOT_COMPARED = ("device", "ray", "gpus_per_worker", "trust_remote_code", "revision")
@@ -51,7 +50,7 @@ class Comparison:
 
 
 def write_comparison(
-    runs: Sequence[RunSource], out: Path, settings: Mapping[str, Any]
+    runs: Sequence[RunSource], out: Path, pair_by_id: bool, settings: Mapping[str, Any]
 ) -> Comparison:
     """Write `comparison.html`, its table and its charts in the folder `out`, and nothing else."""
     given = [_opened(run, settings) for run in runs]
@@ -59,7 +58,7 @@ def write_comparison(
     depth = Depth(min(each.words for each in depths), any(each.from_tokens for each in depths))
     named = _named([_at_depth(run, depth) for run in given])
     folder, scorecards = out.expanduser(), {name: run.scorecard for name, run in named.items()}
-    compared = compare_runs(scorecards)
+    compared = compare_runs(scorecards, pair_by_id)
     notes = compared.notes
     if len(set(depths)) > 1:
         notes.append(f"The runs' word lists differ, so all are scored on the {depth.phrase}.")
@@ -75,9 +74,9 @@ def write_comparison(
         "comparison.html",
         comparison=comparison,
         depth=depth,
-        facts={name: _described(run) for name, run in named.items()},
-        lifts=lift_table(named),
-        charts=export_figures(comparison_figures(scorecards), folder),
+        facts={name: described_run(run) for name, run in named.items()},
+        verdicts=verdict_table(comparison),
+        charts=export_charts(comparison_charts(scorecards), folder),
     )
     write_spreadsheet(folder / "comparison.csv", compared.table)
     write_text(comparison.report_path, page)
@@ -118,20 +117,6 @@ def _shown(value: object) -> str:
     return "none" if value is None else without_folders(str(value))
 
 
-def lift_table(runs: Mapping[str, Results]) -> pd.DataFrame:
-    """Each run's own foresight and timing, as text."""
-    rows = []
-    for name, run in runs.items():
-        scores = headline_scores(run.scorecard)
-        for lens, own in scores.groupby("lens", sort=False):
-            if lens not in NULL_BASELINES:
-                lifts = (measure.rows(own).iloc[0] for measure in LIFT_VERDICTS)
-                rows.append((name, lens, *(with_interval(r.lift, r.low, r.high) for r in lifts)))
-    return pd.DataFrame(
-        rows, columns=["run", "lens", *(f"{each.metric} lift" for each in LIFT_VERDICTS)]
-    )
-
-
 def verdict_table(comparison: Comparison) -> pd.DataFrame:
     """The differences that have a verdict, as text."""
     rows = [
@@ -139,16 +124,17 @@ def verdict_table(comparison: Comparison) -> pd.DataFrame:
             f"{row.run} − {row.against_run}",
             " − ".join(dict.fromkeys((row.lens, row.against))),
             row.metric + (f"@{row.horizon}" if row.metric in RECALL_METRICS else ""),
+            f"{figure(row.lift)} − {figure(row.against_lift)}",
             with_interval(row.difference, row.corrected_low, row.corrected_high),
             row.answer + ("" if row.paired else ", unpaired"),
         )
         for row in comparison.table.dropna(subset="answer").itertuples()
     ]
     table = pd.DataFrame(
-        rows, columns=["runs", "readout", "metric", "difference in lift", "verdict"]
+        rows, columns=["runs", "readout", "metric", "lifts", "difference", "verdict"]
     )
     if len(comparison.runs) == 2 and len(table):
-        return table.drop(columns="runs").rename(columns={"difference in lift": table["runs"][0]})
+        return table.drop(columns="runs").rename(columns={"difference": table["runs"][0]})
     return table
 
 
@@ -162,7 +148,7 @@ def _named(runs: Sequence[Results]) -> dict[str, Results]:
     }
 
 
-def _described(run: Results) -> list[str]:
+def described_run(run: Results) -> list[str]:
     model, totals = run.manifest.model, run.scorecard.totals
     return [
         f"{without_folders(model.name)}, {REASONING[model.reasoning]}",

@@ -1,23 +1,24 @@
 """What the page, the charts and the terminal all show: the same figures, facts and colours."""
 
-from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import cycle
 
 import pandas as pd
 
-from forelens.experiments.base import experiment
+from forelens.experiments.base import UNFINISHED
+from forelens.experiments.effects import TOO_WEAK
 from forelens.records import ALL_KINDS, LOGIT, REPORT, Verdict
 from forelens.scoring.conclusions import NOT_TESTED
-from forelens.scoring.metrics import RAW_AT_24, RECALL_METRICS, Measure
+from forelens.scoring.intervals import TOO_FEW
+from forelens.scoring.metrics import RAW_AT_24, Measure
 from forelens.scoring.readouts import BASELINES, Depth
 from forelens.scoring.scorecard import SIZES, Findings, Scorecard, Totals
-from forelens.scoring.verdicts import TOPICS
+from forelens.scoring.verdicts import ONE_KIND
 from forelens.settings import Study
 from forelens.store.locations import without_folders, without_paths
 from forelens.store.manifest import LensRecord, Manifest
-from forelens.wording import MISSING, REASONING, capitalised, counted, figure
+from forelens.wording import MISSING, REASONING, capitalised, claim_and_evidence, counted, figure
 
 SLIDER_METRICS = ("raw", "skip_next")
 
@@ -37,19 +38,28 @@ _CONTROLS = {name: baseline.shade for name, baseline in BASELINES.items()} | {
     "unrelated": "#68707b",
     "random": "#a6acb4",
     "none": "#68707b",
+    "held: output": "#68707b",
+    "held: floor": "#a6acb4",
 }
 
 Palette = dict[str, str]
 
 
-@dataclass(frozen=True)
-class Topic:
-    """A question, with the verdicts that answer it."""
-
-    question: str
-    main: list[Verdict]
-    secondary: list[Verdict]
-    """Those on the recall metrics, which a readout can win without seeing ahead."""
+PLAIN_WORDS = {
+    ("holds words", "yes"): "A lens finds words in the state well before the model writes them.",
+    ("holds words", "no"): "No lens finds the coming words more often than chance.",
+    ("beyond the text", "yes"): "The lens follows the thought, and beats a guess from its text.",
+    ("beyond the text", "no"): "The topic or the recent words account for what the lens finds.",
+    ("special lens", "yes"): "The Jacobian lens finds more than the plain readouts do.",
+    ("special lens", "no"): "A plain readout finds about as much as the Jacobian lens, or more.",
+    ("kinds", "yes"): "Every kind shows it.",
+    ("kinds", "no"): "At least one kind does not show it.",
+    ("used", "yes"): "A word that is removed from the state is less likely to be written.",
+    ("used", "no"): "Removing a word from the state does no more than a control does.",
+}
+"""What each of the study's answers means, by its topic."""
+NO_VERDICT = (NOT_TESTED, TOO_FEW, TOO_WEAK, UNFINISHED, ONE_KIND)
+"""The answers that leave nothing to show."""
 
 
 def headline_scores(scorecard: Scorecard) -> pd.DataFrame:
@@ -74,15 +84,18 @@ def all_verdicts(scorecard: Scorecard) -> list[Verdict]:
     return list(dict.fromkeys(verdict for part in parts for verdict in part))
 
 
-def by_topic(verdicts: Sequence[Verdict], experiments: Iterable[str]) -> list[Topic]:
-    """The verdicts under the questions that they answer: the study's, or these experiments'."""
-    questions = ChainMap(TOPICS, *(dict(experiment(name).topics) for name in experiments))
-    topics: dict[str, Topic] = {}
+def by_topic(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
+    topics: dict[str, list[Verdict]] = {}
     for verdict in verdicts:
-        question = questions.get(verdict.topic, verdict.topic.capitalize())
-        topic = topics.setdefault(question, Topic(question, [], []))
-        (topic.secondary if verdict.metric in RECALL_METRICS else topic.main).append(verdict)
-    return list(topics.values())
+        topics.setdefault(verdict.topic, []).append(verdict)
+    return topics
+
+
+def in_brief(verdict: Verdict) -> str:
+    """What a verdict adds to its question and its one-word answer, without the controls."""
+    claim, evidence = claim_and_evidence(verdict.sentence)
+    first, *controls = (evidence or claim).split("; beyond ")
+    return capitalised(first) + "." * bool(controls)
 
 
 def published_table(scorecard: Scorecard) -> pd.DataFrame:
@@ -134,10 +147,7 @@ def run_facts(manifest: Manifest, scorecard: Scorecard) -> dict[str, list[str]]:
             f"{model.dtype} on {model.device}"
         ],
         "Lenses": [_lens(lens, scorecard.chosen_layers[lens.name]) for lens in manifest.lenses],
-        "Questions": [
-            f"{totals.questions:,} from {_source(study)}. {totals.reported:,} are "
-            "reported here; the other half chose each lens’s layer."
-        ],
+        "Questions": [f"{totals.questions:,} from {_source(study)}. {halves(scorecard)}"],
         "Thoughts": [
             f"{counted(totals.traces, 'trace')} of {REASONING[model.reasoning]}, read at "
             f"{counted(totals.positions, 'position')}. {accuracy(totals)}",
@@ -159,6 +169,13 @@ def left_out(counts: Mapping[str, int]) -> list[str]:
         for phrase, count in counts.items()
         if count and phrase not in SIZES
     ]
+
+
+def halves(scorecard: Scorecard) -> str:
+    totals, unread = scorecard.totals, scorecard.counts["questions with no eligible position"]
+    choosing = totals.questions - totals.reported - unread
+    rest = f", and {unread:,} had no thought long enough to read" if unread else ""
+    return f"{totals.reported:,} are reported, {choosing:,} chose the layers{rest}."
 
 
 def accuracy(totals: Totals) -> str:
@@ -196,7 +213,7 @@ def _lens(lens: LensRecord, layers: Mapping[str, int]) -> str:
 
 
 def _source(study: Study) -> str:
-    sources = [study.questions] if study.questions else study.traces
+    sources = [study.question_file] if study.question_file else study.traces
     return ", ".join(map(without_folders, sources)) or "the built-in bank"
 
 

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from forelens.console import printable
-from forelens.records import OUTPUT, REPORT, Question, Trace, Vocabulary
+from forelens.records import OUTPUT, RAW, REPORT, Question, Trace, Vocabulary
+from forelens.scoring.following import written_at
 from forelens.scoring.positions import read_positions
 from forelens.scoring.readouts import Depth, Readout, tops_of
 from forelens.scoring.scorecard import Scorecard
@@ -35,9 +37,6 @@ MOST_READINGS = 1_500_000
 
 # Positions times readouts. This many pack into about 2 MB.
 READINGS_PER_THOUGHT = 80_000
-
-EXAMPLES_PER_LIST = 4
-CONTEXT_TOKENS = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +61,11 @@ class ThoughtView:
     def texts(self) -> list[str]:
         """One text a token. A character spelled in several tokens goes to the last of them."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
-        ids = self.trace.ids
+        pieces = [self.vocabulary.pieces[token] for token in self.trace.ids]
+        texts = [decoder.decode(piece, final=n == len(pieces)) for n, piece in enumerate(pieces, 1)]
         return [
-            printable(decoder.decode(self.vocabulary.pieces[token], final=index == len(ids)))
-            for index, token in enumerate(ids, 1)
+            _running_text(text.removesuffix("\r") if after.startswith("\n") else text)
+            for text, after in zip(texts, [*texts[1:], ""], strict=True)
         ]
 
     @cached_property
@@ -111,7 +111,7 @@ class ThoughtView:
     def reply(self) -> str:
         """What the model wrote after its thought."""
         after = self.trace.ids[self.trace.thought_end :]
-        return printable(self.vocabulary.text(after, keep_special=False).strip())
+        return _running_text(self.vocabulary.text(after, keep_special=False).strip())
 
     def written_at(self, at: int, word: int) -> int:
         """The index at which a hit of the position numbered `at` is written."""
@@ -119,18 +119,24 @@ class ThoughtView:
         return int(written[self.word_at[written] == word][0])
 
     def occurrences(self, word: str) -> list[int]:
-        """The numbers of the positions whose own token is `word`."""
-        written = [self.words.label(token) for token in self.word_at[self.positions].tolist()]
-        return [at for at, label in enumerate(written) if label == word.strip().casefold()]
+        """The numbers of the positions at which `word` is written."""
+        written = written_at(word, self.trace.ids, self.vocabulary)
+        return np.flatnonzero(np.isin(self.positions, written)).tolist()
 
-    def rank_grids(self, ranks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
-        """Each tracked word and lens, with its ranks by layer (deepest first) and position."""
+    def rank_grids(self, ranks: pd.DataFrame) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
+        """Each word and lens, with a title, and ranks by layer (deepest first) and position."""
         if ranks.empty:
             return
         lenses_only = ranks[ranks["lens"] != OUTPUT]
         for (word, lens), rows in lenses_only.groupby(["word", "lens"], sort=False):
             grid = rows.pivot_table("rank", "layer", "position", "min")
-            yield word, lens, grid.reindex(columns=self.positions)[::-1]
+            partly = ", by its first token," if rows["first_token_only"].any() else ""
+            title = f"Rank of “{word}”{partly} through {lens}"
+            yield word, lens, title, grid.reindex(columns=self.positions)[::-1]
+
+
+def _running_text(text: str) -> str:
+    return printable(re.sub("\r\n?", "\n", text))
 
 
 def arrange(
@@ -240,7 +246,7 @@ def pack(thought: ThoughtView, ranks: pd.DataFrame | None = None) -> str:
     shown = np.concatenate([thought.top[:, kept, :1], thought.top_words[:, kept]], axis=2)
     tokens, top = np.unique(np.append(shown, -1), return_inverse=True)
     content = {
-        "question": printable(thought.question.text),
+        "question": "" if thought.trace.kind == RAW else _running_text(thought.question.text),
         "about": _about(thought, layers_left_out=len(thought.readouts) - len(kept)),
         "reply": thought.reply,
         # Indices count from the start of the thought.
@@ -279,7 +285,7 @@ def kept_readouts(thought: ThoughtView) -> list[int]:
 def _about(thought: ThoughtView, layers_left_out: int) -> str:
     question, trace = thought.question, thought.trace
     parts = [
-        question.kind,
+        trace.kind != RAW and question.kind,
         f"{trace.thought_end - trace.thought_start:,} tokens",
         f"{len(thought.positions):,} read",
         question.answer is not None and f"expected answer: {question.answer}",
@@ -295,79 +301,14 @@ def _about(thought: ThoughtView, layers_left_out: int) -> str:
 def _rank_maps(thought: ThoughtView, ranks: pd.DataFrame, kept: list[int]) -> list[dict[str, Any]]:
     shown = {thought.readouts[index] for index in kept}
     maps = []
-    for word, lens, grid in thought.rank_grids(ranks):
+    for word, lens, title, grid in thought.rank_grids(ranks):
         layers = [layer for layer in grid.index.tolist() if (lens, layer) in shown]
         maps.append(
             {
-                "word": printable(word),
-                "lens": printable(lens),
+                "title": printable(title),
                 "layers": layers,
                 "ranks": grid.loc[layers].fillna(len(thought.vocabulary)).to_numpy(int).tolist(),
                 "written": thought.occurrences(word),
             }
         )
     return maps
-
-
-@dataclass(frozen=True)
-class Example:
-    """A word that a lens foresaw. It illustrates, and is no evidence."""
-
-    thought: int
-    at: int
-    """Numbers of the thought in the explorer, and of the position among those read."""
-    lens: str
-    rank: int
-    lag: int
-    missed_by: tuple[str, ...]
-    """The other readouts, `output` among them, that lack the word among their first words."""
-    excerpt: tuple[str, str, str, str]
-    """The text before the position, its token, the text after it, and the foreseen word."""
-
-
-def select_examples(thoughts: Sequence[ThoughtView]) -> tuple[list[Example], list[Example]]:
-    """The clearest cases of foresight, and those of disagreement between lenses.
-
-    The clearest case is a word that the model is not about to write, ranked high and far ahead.
-    """
-    cases = [case for number, thought in enumerate(thoughts) for case in _cases(number, thought)]
-    cases.sort(key=lambda case: (OUTPUT not in case.missed_by, case.rank, -case.lag))
-    foresight = _varied(cases, taken=[])
-    disagreement = _varied([c for c in cases if set(c.missed_by) - {OUTPUT}], taken=foresight)
-    return foresight, disagreement
-
-
-def _cases(number: int, thought: ThoughtView) -> Iterator[Example]:
-    for lens in thought.lenses:
-        readout = thought.focus[lens]
-        for at, rank in np.argwhere(thought.hits[:, readout]).tolist():
-            position = int(thought.positions[at])
-            written = thought.written_at(at, thought.top_words[at, readout, rank])
-            read = thought.top_words[at]
-            missed_by = tuple(
-                other
-                for other, focus in thought.focus.items()
-                if thought.word_at[written] not in read[focus]
-            )
-            texts = thought.texts
-            opening = max(position - CONTEXT_TOKENS, thought.trace.thought_start)
-            excerpt = (
-                "".join(texts[opening:position]),
-                texts[position],
-                "".join(texts[position + 1 : written]),
-                texts[written],
-            )
-            yield Example(number, at, lens, rank + 1, written - position, missed_by, excerpt)
-
-
-def _varied(cases: list[Example], taken: list[Example]) -> list[Example]:
-    """The first cases that repeat no thought, nor a word that is already listed."""
-    picked: list[Example] = []
-    for case in cases:
-        if len(picked) == EXAMPLES_PER_LIST:
-            break
-        if all(case.thought != other.thought for other in picked) and all(
-            case.excerpt[-1] != other.excerpt[-1] for other in picked + taken
-        ):
-            picked.append(case)
-    return picked

@@ -1,6 +1,5 @@
 """Fill the templates, to make self-contained HTML pages."""
 
-from collections.abc import Sequence
 from functools import cache
 from html import escape
 from typing import Any
@@ -12,27 +11,30 @@ from markupsafe import Markup
 from forelens import wording
 from forelens.console import printable
 from forelens.experiments.base import experiment
-from forelens.records import Verdict
-from forelens.report.charts import experiment_figures, study_figures
+from forelens.report.charts import chart_name, experiment_charts, study_charts
 from forelens.report.content import (
+    NO_VERDICT,
+    PLAIN_WORDS,
     SLIDER_METRICS,
     Palette,
-    all_verdicts,
     by_topic,
     conclusions,
     experiment_facts,
     headline_scores,
+    in_brief,
     palette_for,
     published_table,
     run_facts,
     unverified_lenses,
 )
-from forelens.report.explorer import pack_thoughts, select_examples
-from forelens.report.plots import export_figures
+from forelens.report.examples import select_examples
+from forelens.report.explorer import pack_thoughts
+from forelens.report.plots import export_charts
 from forelens.scoring.conclusions import QUESTIONS
-from forelens.scoring.metrics import LIFT_VERDICTS, METRICS, headline_measures
+from forelens.scoring.metrics import FORESIGHT, METRICS, headline_measures
 from forelens.scoring.readouts import BASELINES
 from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.verdicts import TOPICS
 from forelens.settings import FORESIGHT_LAGS, TOP_K, Study
 from forelens.store.folder import RunFolder
 from forelens.store.locations import without_folders
@@ -47,8 +49,9 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
     scores = headline_scores(scorecard)
     palette = palette_for(scores["lens"])
     _, raw, _ = headline_measures(study.horizons)
-    figures = study_figures(scorecard, palette, raw.horizon) | experiment_figures(scorecard)
-    held = pack_thoughts(folder, manifest, scorecard)
+    charts = *study_charts(scorecard, palette, raw.horizon), *experiment_charts(scorecard)
+    held, answers = pack_thoughts(folder, manifest, scorecard), conclusions(scorecard)
+    lead = FORESIGHT.rows(scores).set_index("lens").loc[answers[0].lens]
     return render(
         "report.html",
         model=without_folders(manifest.model.name),
@@ -56,10 +59,10 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
         versions=manifest.versions,
         study=study,
         totals=scorecard.totals,
-        topics=by_topic(all_verdicts(scorecard), scorecard.experiments),
-        conclusions=conclusions(scorecard),
+        conclusions={each.topic: each for each in answers},
+        lead=None if pd.isna(lead["lift"]) else lead,
+        verdicts=by_topic(scorecard.verdicts),
         depth=scorecard.depth,
-        gauges=gauges(scorecard.verdicts, study.margin),
         lens_kinds={lens.kind for lens in manifest.lenses},
         unverified=unverified_lenses(manifest),
         facts=run_facts(manifest, scorecard),
@@ -67,40 +70,19 @@ def run_page(folder: RunFolder, scorecard: Scorecard, study: Study) -> str:
         horizon=raw.horizon,
         slider=slider_frames(scores, palette),
         published=published_table(scorecard) if study.preset == "replication" else None,
-        charts=export_figures(figures, folder.path),
-        experiments=scorecard.experiments,
-        records={name: experiment(name) for name in scorecard.experiments},
-        experiment_facts={
-            name: experiment_facts(findings, manifest.study)
-            for name, findings in scorecard.experiments.items()
+        charts=export_charts(charts, folder.path),
+        experiments={
+            name: (
+                experiment(name),
+                by_topic(each.verdicts),
+                experiment_facts(each, manifest.study),
+            )
+            for name, each in scorecard.experiments.items()
         },
         thoughts=list(held),
         packed=list(held.values()),
-        examples=select_examples(list(held)),
+        examples=select_examples(list(held), answers[0].lens),
     )
-
-
-def gauges(verdicts: Sequence[Verdict], margin: float) -> dict[Verdict, dict[str, float]]:
-    """The small plots beside the verdicts that rest on one lift, as places on a scale of 0 to 1."""
-    intervals = {
-        verdict: {"value": verdict.value, "low": verdict.low, "high": verdict.high}
-        for verdict in verdicts
-        if verdict.metric in [measure.metric for measure in LIFT_VERDICTS]
-        and verdict.topic != "kinds"
-        and verdict.value is not None
-        and verdict.low is not None
-        and verdict.high is not None
-    }
-    fixed = {"zero": 0.0, "margin-low": -margin, "margin-high": margin}
-    places = [place for marks in (fixed, *intervals.values()) for place in marks.values()]
-    least, most = min(places), max(places)
-    return {
-        verdict: {
-            name: round((place - least) / (most - least), 4)
-            for name, place in (marks | fixed).items()
-        }
-        for verdict, marks in intervals.items()
-    }
 
 
 def slider_frames(scores: pd.DataFrame, palette: Palette) -> dict[str, dict[str, list[Frame]]]:
@@ -164,6 +146,11 @@ def _environment() -> Environment:
     environment.globals |= {
         "wording": wording,
         "counted": counted,
+        "in_brief": in_brief,
+        "chart_name": chart_name,
+        "NO_VERDICT": NO_VERDICT,
+        "PLAIN_WORDS": PLAIN_WORDS,
+        "TOPICS": TOPICS,
         "METRICS": METRICS,
         "BASELINES": BASELINES,
         "QUESTIONS": QUESTIONS,

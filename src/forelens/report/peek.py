@@ -28,11 +28,11 @@ class Peek:
     vocabulary: Vocabulary
     model: str
     reasoning: str
-    """"native" or "prompted"."""
+    """"native", "prompted" or "raw"."""
     readings: pa.Table
     """As in a run folder, at every position of the thought."""
     ranks: pd.DataFrame
-    """word, lens, layer, position, rank (from 1). Empty when no word is tracked."""
+    """As `track` gives them, without `text` and `token`. Empty when no word is tracked."""
 
     @cached_property
     def thought(self) -> ThoughtView:
@@ -44,9 +44,9 @@ class Peek:
     def save(self, path: str | Path) -> Path:
         """Write the explorer as one offline page."""
         file = Path(path).expanduser()
-        if file.exists() and file.suffix.lower() not in (".html", ".htm"):
+        if file.exists() and not (file.is_file() and _is_replaceable(file)):
             raise SettingsError(
-                f"{file} exists and is not a page, so it was left alone. Name an .html file."
+                f"{file} exists and is not an earlier peek, so it was left alone. Name another."
             )
         write_text(file, self._page())
         return file
@@ -65,5 +65,11 @@ class Peek:
             palette=palette_for(self.thought.focus),
             thoughts=[self.thought],
             packed=[pack(self.thought, self.ranks)],
-            examples=([], []),
+            examples=[],
         )
+
+
+def _is_replaceable(file: Path) -> bool:
+    with file.open("rb") as opened:
+        start = opened.read(2048)
+    return not start or b"<title>One thought of " in start

@@ -9,12 +9,12 @@ import json
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from textwrap import fill, wrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
@@ -22,7 +22,7 @@ from markupsafe import Markup
 from forelens.console import notify, printable
 from forelens.report.content import Palette
 from forelens.store.tables import replacing, write_text
-from forelens.wording import with_interval
+from forelens.wording import MISSING, distinct_short_names, figure, with_interval
 
 Spec = dict[str, Any]
 
@@ -31,9 +31,14 @@ INK, MUTED, RULE = "#1f2328", "#5f6670", "#e3e1dc"
 # At the width of a paper's column, 11 px text prints at about 7 pt.
 WIDTH = 360
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right")
-_FIRST_LINES = "slice(split(datum.label, '\\n'), 0, 3)"
+_LINES = "split(datum.label, '\\n')"
+# Longer names lose their middles.
+LONGEST_SERIES, LONGEST_GROUP = 24, 60
+# Up to this many points along a line, each gets a whisker, where bands would hide one another.
+MOST_WHISKERS = 12
 # The renderer aborts the whole process on these.
 _NOT_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
+_UNDRAWN = Markup('<p class="aside">This chart could not be drawn.</p>')
 _TEXT = {"labelFontSize": 11, "labelColor": MUTED, "titleColor": MUTED, "titleFontWeight": 400}
 _STYLE = {
     "font": "Helvetica, Arial, Liberation Sans, sans-serif",
@@ -56,6 +61,15 @@ class Chart:
     """Its files' name, without a suffix."""
     spec: Spec | None
     """None if there is no figure to draw."""
+    figures: pd.DataFrame | None = None
+    """What it shows, as text."""
+
+
+class Drawn(NamedTuple):
+    """A chart, ready for a page."""
+
+    svg: Markup
+    figures: pd.DataFrame | None
 
 
 @dataclass(frozen=True)
@@ -84,15 +98,15 @@ def bars(
     if rows["value"].isna().all():
         return Chart(name, None)
     grouped = "group" in rows
-    if grouped:
-        rows = rows.assign(group=[fill(printable(group), 22) for group in rows["group"]])
+    figures = _figures(rows, "group" if grouped else None, palette)
+    rows, palette = _labelled_rows(rows, "group" if grouped else None, palette)
     colour = _colour(rows, palette)
     series = colour["scale"]["domain"]
     labels = [_label(group) for group in rows["group"].unique()] if grouped else series
     y = {
         "field": "group" if grouped else "series",
-        "scale": {"domain": labels, "paddingInner": 0.3, "paddingOuter": 0.15},
-        "axis": {"title": None, "labelColor": INK, "labelLimit": 130, "labelExpr": _FIRST_LINES},
+        "scale": {"domain": labels, "paddingInner": 0.25, "paddingOuter": 0.15},
+        "axis": {"title": None, "labelColor": INK, "labelLimit": 170, "labelExpr": _LINES},
     }
     place = {"y": y}
     if grouped:
@@ -100,13 +114,26 @@ def bars(
     if not grouped or series == [_label("none")]:  # A legend would add nothing.
         colour["legend"] = None
     x = axis.encoding() | {"stack": None}
+    # A missing value is spelled out, or it would look like 0.
+    rows = rows.assign(shown=list(map(figure, rows["value"])))
+    beside = {
+        "type": "text",
+        "x": "width",
+        "dx": 38,
+        "align": "right",
+        "fontSize": 10,
+        "color": INK,
+    }
     layers = [
         _labelled({"type": "bar"}, **place, x=x, color=colour),
         _layer({"type": "rule"}, **place, x=_quantity("low"), x2={"field": "high"}),
         _layer({"type": "tick"}, **place, x=_quantity("floor")) if "floor" in rows else _zero("x"),
+        _layer(beside, **place, text={"field": "shown"}),
     ]
-    height = len(labels) * max(26, 13 * len(series) + 10 if grouped else 0)
-    return Chart(name, _spec(rows, "group" if grouped else None, layers, title, about, height))
+    lines_of_label = max(label.count("\n") + 1 for label in labels)
+    height = len(labels) * max(26, 13 * lines_of_label, 14 * len(series) + 8 if grouped else 0)
+    spec = _spec(rows, "group" if grouped else None, layers, title, about, height)
+    return Chart(name, spec, figures)
 
 
 def lines(
@@ -115,35 +142,66 @@ def lines(
     """One line a series, along the column named. A `ringed` column singles points out."""
     if rows["value"].isna().all():
         return Chart(name, None)
+    figures = _figures(rows, along, palette)
+    rows, palette = _labelled_rows(rows, along, palette)
     x, y = _along(rows[along]), axis.encoding()
     colour = _colour(rows, palette)
     shape_of = dict(zip(map(_label, palette), cycle(_SHAPES)))
     series = colour["scale"]["domain"]
     shape = colour | {"scale": {"domain": series, "range": [shape_of[name] for name in series]}}
+    few = rows[along].nunique() <= MOST_WHISKERS
+    order = rows["series"].map([name for name in palette if _label(name) in series].index)
+    rows = rows.assign(nudge=3 * few * (order - order.max() / 2))
+    apart = {"xOffset": {"expr": "datum.nudge"}}
+    interval = {"type": "rule", "strokeWidth": 1.2} | apart if few else {"type": "area"}
     dashes = {"type": "line", "strokeDash": [4, 3], "strokeWidth": 1.2}
-    point = {"type": "point", "filled": True, "size": 34 if rows[along].nunique() <= 16 else 22}
+    point = {"type": "point", "filled": True, "size": 34 if few else 22} | apart
     layers = [
-        _layer({"type": "area"}, x=x, y=_quantity("low"), y2={"field": "high"}, color=colour),
+        _layer(interval, x=x, y=_quantity("low"), y2={"field": "high"}, color=colour),
         _layer(dashes, x=x, y=_quantity("floor"), color=colour) if "floor" in rows else _zero("y"),
-        _layer({"type": "line", "strokeWidth": 1.8}, x=x, y=y, color=colour),
+        _layer({"type": "line", "strokeWidth": 1.8} | apart, x=x, y=y, color=colour),
         _labelled(point, x=x, y=y, color=colour, shape=shape),
     ]
     if "ringed" in rows:
-        ring = _layer({"type": "point", "size": 150, "color": INK, "strokeWidth": 1.2}, x=x, y=y)
-        layers.insert(-1, ring | {"transform": [{"filter": "datum.ringed"}]})
+        ring = {"type": "point", "size": 150, "color": INK, "strokeWidth": 1.2} | apart
+        layers.insert(-1, _layer(ring, x=x, y=y) | {"transform": [{"filter": "datum.ringed"}]})
     # Lenses come first in the palette, and are drawn last, over the baselines.
     rows = rows.sort_values("series", key=lambda names: -names.map(list(palette).index))
-    return Chart(name, _spec(rows, along, layers, title, about, height=170))
+    return Chart(name, _spec(rows, along, layers, title, about, height=170), figures)
+
+
+def _figures(rows: pd.DataFrame, key: str | None, palette: Palette) -> pd.DataFrame:
+    names = [name for name in palette if name in set(rows["series"])]
+    if key is None:
+        return pd.DataFrame({"": names, "figure": rows.set_index("series")["note"][names].values})
+    cells = rows.pivot_table("note", key, "series", "first", sort=False).reindex(columns=names)
+    cells = cells.rename(index=lambda at: at if isinstance(at, str) else f"{at:g}").fillna(MISSING)
+    return cells.reset_index(names="" if key == "group" else _title(key), allow_duplicates=True)
+
+
+def _labelled_rows(
+    rows: pd.DataFrame, key: str | None, palette: Palette
+) -> tuple[pd.DataFrame, Palette]:
+    """With names short enough to draw, and each mark's note saying in full what it stands for."""
+    where = "" if key is None else ", " if key == "group" else f", {_title(key)} "
+    places = rows[key] if key else [""] * len(rows)
+    each = zip(rows["series"], places, rows["note"], strict=True)
+    short = distinct_short_names(palette, LONGEST_SERIES)
+    rows = rows.assign(
+        note=[f"{series}{where}{place}: {note}" for series, place, note in each],
+        series=rows["series"].map(short),
+    )
+    if key == "group":
+        groups = distinct_short_names(rows["group"], LONGEST_GROUP)
+        rows = rows.assign(group=[fill(printable(groups[group]), 22) for group in rows["group"]])
+    return rows, {short[name]: colour for name, colour in palette.items()}
 
 
 def _spec(
     rows: pd.DataFrame, key: str | None, layers: list[Spec], title: str, about: str, height: int
 ) -> Spec:
-    columns = ["series", key, "value", "floor", "low", "high", "ringed", "note"]
+    columns = ["series", key, "value", "floor", "low", "high", "ringed", "nudge", "shown", "note"]
     values = rows.filter(columns).to_dict("records")
-    for row in values:
-        where = "" if key is None else f", {row[key]}" if key == "group" else f", {key} {row[key]}"
-        row["note"] = f"{row['series']}{where}: {row['note']}"
     return {
         "title": {"text": wrap(_label(title), 50), "subtitle": wrap(_label(about), 60)},
         "data": {"values": [{name: _plain(cell) for name, cell in row.items()} for row in values]},
@@ -156,14 +214,19 @@ def _spec(
     }
 
 
+def _title(column: object) -> str:
+    return str(column).replace("_", " ")
+
+
 def _along(column: pd.Series) -> Spec:
-    x: Spec = {"field": column.name, "axis": {"grid": False, "labelAngle": 0}}
+    axis = {"grid": False, "labelAngle": 0, "title": _title(column.name)}
+    x: Spec = {"field": column.name, "axis": axis}
     stops = column.dropna().unique().tolist()
     if not pd.api.types.is_numeric_dtype(column):
         return x | {"type": "ordinal", "scale": {"domain": [*map(_label, stops)], "padding": 0.2}}
     if len(stops) <= 12:
         x["axis"] |= {"values": sorted(stops), "format": "~g", "tickCount": 100}
-    scale = {"type": "log" if column.name == "horizon" else "linear", "nice": False, "padding": 8}
+    scale = {"type": "log" if column.name == "horizon" else "linear", "nice": False, "padding": 12}
     return x | {"type": "quantitative", "scale": scale}
 
 
@@ -209,15 +272,14 @@ def _plain(cell: Any) -> Any:
     return None if pd.isna(cell) else cell
 
 
-def export_figures(figures: Mapping[str, Sequence[Chart]], out: Path) -> dict[str, list[Markup]]:
-    """Save each figure's charts under `out`/charts, and return their SVG for the page."""
-    drawn = [(name, each) for name, charts in figures.items() for each in charts if each.spec]
-    images = _rendered([chart.spec for _, chart in drawn])
-    exported: dict[str, list[Markup]] = {name: [] for name in figures}
-    for number, (name, chart) in enumerate(drawn):
+def export_charts(charts: Iterable[Chart], out: Path) -> dict[str, Drawn]:
+    """Save under `out`/charts those that have something to show, and return them by name."""
+    wanted = [chart for chart in charts if chart.spec]
+    images, drawn = _rendered([chart.spec for chart in wanted]), {}
+    for number, chart in enumerate(wanted):
         files = out / "charts" / f"{chart.name}.svg", out / "charts" / f"{chart.name}.png"
         if not images:
-            exported[name] = [Markup('<p class="aside">This chart could not be drawn.</p>')]
+            drawn[chart.name] = Drawn(_UNDRAWN, chart.figures)
             for stale in files:
                 stale.unlink(missing_ok=True)
             continue
@@ -225,8 +287,8 @@ def export_figures(figures: Mapping[str, Sequence[Chart]], out: Path) -> dict[st
         write_text(files[0], svg)
         with replacing(files[1]) as partial:
             partial.write_bytes(png)
-        exported[name].append(Markup(svg))
-    return exported
+        drawn[chart.name] = Drawn(Markup(svg), chart.figures)
+    return drawn
 
 
 def _rendered(specs: list[Spec | None]) -> list[tuple[str, bytes]]:

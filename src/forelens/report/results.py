@@ -9,14 +9,14 @@ from typing import Any, Self
 import pandas as pd
 
 from forelens.experiments.base import judge_experiments
-from forelens.questions.grading import grade_trace, reply_of
 from forelens.questions.question_set import questions_of, with_corrected_answers
-from forelens.records import Trace, Verdict, Vocabulary
+from forelens.records import Verdict, Vocabulary
 from forelens.report.content import (
     all_verdicts,
     conclusions,
 )
 from forelens.report.page import notebook_frame, run_page
+from forelens.report.trace_table import trace_table
 from forelens.scoring.metrics import FORESIGHT
 from forelens.scoring.readouts import Depth
 from forelens.scoring.score import score_run
@@ -25,7 +25,7 @@ from forelens.scoring.scored_run import ScoredRun
 from forelens.settings import Study
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import Manifest
-from forelens.store.tables import READINGS, TRACES, to_records, write_text
+from forelens.store.tables import READINGS, write_text
 from forelens.wording import counted
 
 
@@ -102,21 +102,24 @@ class Results:
 
     @cached_property
     def traces(self) -> pd.DataFrame:
-        """A row for each trace: its token ids, the bounds of its thought, and its grade.
+        """A row for each trace: its ids and its thought's bounds, its question, and its grade.
 
         `reply` is the text after the thought, and `stated_answer` what that commits to. `correct`
-        is missing if it commits to no single answer, or the question has no gold.
+        is missing if it commits to no single answer, or the question has no gold. The question
+        file's other columns come last.
         """
-        folder, vocabulary = RunFolder(self.path), self.vocabulary
-        questions = {question.id: question for question in folder.read_questions()}
-        table = folder.traces.read() or TRACES.empty_table()
-        traces = to_records(table, Trace)
-        grades = [grade_trace(each, questions[each.question_id], vocabulary) for each in traces]
-        return table.to_pandas().assign(
-            reply=pd.array([reply_of(each, vocabulary) for each in traces], "string"),
-            stated_answer=pd.array([each.stated for each in grades], "string"),
-            correct=pd.array([each.correct for each in grades], "boolean"),
-        )
+        return trace_table(RunFolder(self.path), self.vocabulary, self.scorecard.split)
+
+    @property
+    def resampling(self) -> pd.DataFrame | None:
+        """The figures that `resample` found, if it has been run."""
+        return self.effects("resampling")
+
+    @property
+    def answers(self) -> pd.DataFrame | None:
+        """A row for each trace and cut, if `resample` has been run on the answers."""
+        findings = self.scorecard.experiments.get("resampling")
+        return findings.tables.get("answers") if findings else None
 
     def effects(self, experiment: str) -> pd.DataFrame | None:
         """The effects that an experiment found, if it has been run."""

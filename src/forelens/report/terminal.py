@@ -7,22 +7,25 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from forelens.console import printable
-from forelens.experiments.base import experiment
+from forelens.experiments.base import Experiment, experiment
 from forelens.experiments.effects import NONE
 from forelens.questions.question_set import QuestionSet
-from forelens.records import Verdict
-from forelens.report.comparison import Comparison, lift_table, verdict_table
+from forelens.records import RAW, Verdict
+from forelens.report.comparison import Comparison, verdict_table
 from forelens.report.content import (
+    NO_VERDICT,
     accuracy,
     by_topic,
     depth_notes,
+    halves,
     headline_scores,
+    in_brief,
     left_out,
     published_line,
     unverified_notes,
@@ -31,19 +34,23 @@ from forelens.report.explorer import ThoughtView
 from forelens.report.peek import Peek
 from forelens.report.results import Results
 from forelens.scoring.conclusions import QUESTIONS
-from forelens.scoring.metrics import LIFT_VERDICTS, headline_measures
-from forelens.scoring.scorecard import Scorecard
+from forelens.scoring.intervals import TOO_FEW
+from forelens.scoring.metrics import FORESIGHT, LIFT_VERDICTS, headline_measures
+from forelens.scoring.verdicts import ONE_KIND
 from forelens.settings import TOP_K
+from forelens.store.locations import without_folders
 from forelens.wording import (
     MISSING,
     REASONING,
     capitalised,
-    claim_and_evidence,
     counted,
     figure,
     listed,
     with_interval,
 )
+
+MOST_LINES, LEAST_ROWS = 35, 3
+LOSSES_SHOWN = 3
 
 QUESTIONS_SHOWN = 5
 CHARACTERS_SHOWN = 300
@@ -61,63 +68,85 @@ def print_results(results: Results) -> None:
     """One table and the answers. The rest is in the report."""
     scorecard, manifest = results.scorecard, results.manifest
     totals = scorecard.totals
-    print_heading(f"{manifest.model.name}, {REASONING[manifest.model.reasoning]}")
-    print_line(
-        f"{counted(totals.questions, 'question')}, of which {totals.reported:,} "
-        f"reported. {accuracy(totals)}"
-    )
-    print_table(_score_table(results))
+    above: list[Text | str] = [
+        _bold(f"{without_folders(manifest.model.name)}, {REASONING[manifest.model.reasoning]}"),
+        f"{counted(totals.questions, 'question')}: {halves(scorecard)}",
+    ]
+    losses = f"{totals.cut_off:,} of {counted(totals.traces, 'thought')} were cut off."
+    notes = [accuracy(totals), losses, *unverified_notes(manifest), *depth_notes(scorecard)]
     if results.study.preset == "replication":
-        print_line(published_line(scorecard))
-    print_block(Padding(_answers(results.conclusions), (1, 0, 1, 0)))
-    flagged = [*unverified_notes(manifest), *depth_notes(scorecard)]
-    print_line(" ".join([*flagged, _losses(scorecard)]))
-    print_path("Report", results.report_path, gap="")
-
-
-def _answers(conclusions: Sequence[Verdict]) -> Table:
-    grid = Table.grid(padding=(0, 1))
-    grid.add_column()
-    grid.add_column(overflow="fold")
-    for number, each in enumerate(conclusions, 1):
-        claim, evidence = claim_and_evidence(printable(each.sentence))
-        word = (capitalised(each.answer) + ".", f"bold {_COLOURS.get(each.answer, 'yellow')}")
-        line = Text.assemble((QUESTIONS[each.topic], "bold"), " ", word)
-        grid.add_row(f"{number}.", line + Text(f"\n{capitalised(evidence or claim)}"))
-    return grid
-
-
-def _losses(scorecard: Scorecard) -> str:
-    totals = scorecard.totals
-    return (
-        f"Of {counted(totals.traces, 'thought')}, {totals.cut_off:,} were cut off and "
-        f"{totals.unread:,} too short to read. The report counts all that was left out."
-    )
+        notes.insert(0, published_line(scorecard))
+    answers = [_answer(QUESTIONS[each.topic], [each]) for each in results.conclusions]
+    _print_summary(above, _score_table(results), answers, " ".join(notes), results.report_path)
 
 
 def print_findings(results: Results, command: str) -> None:
-    """The findings of the experiment that this command runs."""
+    """The answers of the experiment that this command runs, and the figures of the first."""
     started = results.scorecard.experiments
-    (findings,) = (started[name] for name in started if experiment(name).command == command)
-    for (name, outcome), rows in findings.effects.groupby(["experiment", "outcome"], sort=False):
-        print_heading(f"{name}: {outcome}")
-        print_table(_effect_table(rows))
-    _verdicts(findings.verdicts, results)
-    print_caveats(left_out(findings.counts), findings.notes)
-    print_path("Report", results.report_path)
+    (name,) = (name for name in started if experiment(name).command == command)
+    record, findings = experiment(name), started[name]
+    topics = by_topic([each for each in findings.verdicts if each.against is None])
+    answers = [_answer(record.topics[topic].question, each) for topic, each in topics.items()]
+    notes = " ".join(f"{each}." for each in left_out(findings.counts)[:LOSSES_SHOWN])
+    notes += " The report has every figure, and counts all that was left out."
+    table = _effect_table(findings.effects, record)
+    _print_summary([_bold(record.title)], table, answers, notes.strip(), results.report_path)
 
 
 def print_comparison(comparison: Comparison) -> None:
-    print_table(lift_table(comparison.runs))
-    if len(comparison.differences):
-        print_table(comparison.differences.reset_index())
-    print_heading("Do they differ?")
-    print_table(verdict_table(comparison))
-    print_caveats([], comparison.notes)
-    print_path("Report", comparison.report_path)
+    for name, run in comparison.runs.items():
+        print_line(
+            f"{name}: {run.scorecard.totals.reported:,} reported. {accuracy(run.scorecard.totals)}"
+        )
+    differences = comparison.differences.iterrows()
+    if differing := [f"{name} ({', '.join(values)})" for name, values in differences]:
+        print_line(f"Settings that differ: {'; '.join(differing)}.")
+    print_table(verdict_table(comparison).drop(columns="lifts"))
+    print_line("\n" + " ".join(comparison.notes))
+    print_path("Report", comparison.report_path, gap="")
+
+
+def _print_summary(
+    above: Sequence[Text | str],
+    table: pd.DataFrame,
+    answers: Sequence[Text],
+    notes: str,
+    page: Path,
+) -> None:
+    """A table that would take it past `MOST_LINES` loses its last rows, and says so."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column()
+    grid.add_column(overflow="fold")
+    for number, answer in enumerate(answers, 1):
+        grid.add_row(f"{number}.", answer)
+    heading = [Text(printable(each)) if isinstance(each, str) else each for each in above]
+    for rows in range(len(table), min(len(table), LEAST_ROWS) - 1, -1):
+        more = f"The report has {counted(len(table) - rows, 'more row')}." * (rows < len(table))
+        shown = [_as_table(table[:rows])] if rows else []
+        summary = Group(*heading, *shown, Text(more), grid, Text(f"\n{printable(notes)}"))
+        if len(Console().render_lines(summary)) < MOST_LINES:
+            break
+    print_block(summary)
+    print_path("Report", page, gap="")
+
+
+def _answer(question: str, verdicts: Sequence[Verdict]) -> Text:
+    def word(verdict: Verdict) -> Text:
+        colour = _COLOURS.get(verdict.answer, "yellow")
+        return Text(capitalised(verdict.answer) + ".", f"bold {colour}")
+
+    if len(verdicts) > 1:
+        parts = (Text.assemble(f"{capitalised(e.metric or '')}: ", word(e)) for e in verdicts)
+        return Text("\n").join([_bold(question), *parts])
+    (verdict,) = verdicts
+    gap = " " if verdict.answer in NO_VERDICT else "\n"
+    is_bare = verdict.answer in (TOO_FEW, ONE_KIND)
+    evidence = "" if is_bare else gap + printable(in_brief(verdict))
+    return Text.assemble(_bold(question), " ", word(verdict), evidence)
 
 
 def _score_table(results: Results) -> pd.DataFrame:
+    """The best readout first."""
     scores = headline_scores(results.scorecard).set_index("lens")
     columns = {
         f"{measure.metric} lift [95%]": {
@@ -131,25 +160,36 @@ def _score_table(results: Results) -> pd.DataFrame:
         row.Index: f"{figure(row.value)} ({figure(row.floor)})"
         for row in raw.rows(scores).itertuples()
     }
-    return pd.DataFrame(columns).reset_index(names="readout")
+    order = FORESIGHT.rows(scores)["lift"].sort_values(ascending=False, kind="stable").index
+    return pd.DataFrame(columns).loc[order].reset_index(names="readout")
 
 
-def _effect_table(rows: pd.DataFrame) -> pd.DataFrame:
-    # Dose 0 is stored once for each direction, and is the same run in all of them.
-    rows = rows.assign(direction=rows["direction"].mask(rows["dose"] == 0, NONE))
-    rows = rows.drop_duplicates(["condition", "direction", "dose"])
-    labels = rows[["condition", "direction"]].assign(
-        dose=["" if pd.isna(dose) else f"{dose:g}" for dose in rows["dose"]]
-    )
-    labels = labels.loc[:, ~labels.isin(["", NONE]).all()]
+def _effect_table(effects: pd.DataFrame, record: Experiment) -> pd.DataFrame:
+    """The first outcome that has a verdict, at dose 1 if it has doses."""
+    for topic in record.topics.values():
+        rows = effects[
+            (effects["experiment"] == topic.part) & (effects["outcome"] == topic.outcome)
+        ]
+        if len(rows):
+            break
+    else:
+        return pd.DataFrame()
+    along, title = rows[record.along], topic.outcome
+    if record.along != "dose" and along.notna().any():
+        curves = rows[along.isin(np.linspace(0, 1, 5))].pivot_table(
+            "value", record.series, record.along
+        )
+        return curves.map(figure).rename(columns="at {:.0%}".format).reset_index(names=title)
+    if along.notna().any():
+        rows, title = rows[along == 1], f"{title} at dose 1"
+    labels = rows[["condition", record.series]]
     values = [with_interval(r.value, r.low, r.high, signed=False) for r in rows.itertuples()]
-    return labels.assign(**{"value [95% interval]": values}, questions=rows["questions"])
+    labels = labels.loc[:, ~labels.isin(["", NONE]).all()].rename(columns={"series": "readout"})
+    return labels.assign(**{title: values})
 
 
-def _verdicts(verdicts: Sequence[Verdict], results: Results) -> None:
-    for topic in by_topic(verdicts, results.scorecard.experiments):
-        print_heading(topic.question)
-        print_items(verdict.sentence for verdict in topic.main)
+def _bold(text: str) -> Text:
+    return Text(printable(text), style="bold")
 
 
 def print_questions(question_set: QuestionSet) -> None:
@@ -166,7 +206,9 @@ def print_questions(question_set: QuestionSet) -> None:
         for q in questions[:QUESTIONS_SHOWN]
     ]
     print_table(pd.DataFrame(rows, columns=["id", "kind", "question", "answer"]))
-    print_caveats([], question_set.notes)
+    if question_set.notes:
+        print_heading("Notes")
+        print_items(question_set.notes)
 
 
 def _opening(text: str) -> str:
@@ -179,8 +221,9 @@ def _opening(text: str) -> str:
 def print_peek(peek: Peek) -> None:
     thought, trace = peek.thought, peek.trace
     print_heading(f"{peek.model}, {REASONING[peek.reasoning]}")
-    print_line(peek.question.text)
-    print_heading("The thought" + (", cut off by the token budget" if trace.cut_off else ""))
+    if peek.reasoning != RAW:
+        print_line(peek.question.text)
+        print_heading("The thought" + (", cut off by the token budget" if trace.cut_off else ""))
     print_line("".join(thought.texts[trace.thought_start : trace.thought_end]))
     if reply := thought.reply:
         print_heading("Then it wrote")
@@ -214,7 +257,7 @@ def _reading_table(thought: ThoughtView) -> Table:
 def _rank_maps(thought: ThoughtView, ranks: pd.DataFrame, width: int) -> Iterator[tuple[str, Text]]:
     """A title and a picture for each word and lens. A cell shows the best rank that it covers."""
     room = max(width - _MARGIN, 1)
-    for word, lens, grid in thought.rank_grids(ranks):
+    for word, _, title, grid in thought.rank_grids(ranks):
         columns = np.array_split(np.arange(grid.shape[1]), min(grid.shape[1], room))
         starts = [column[0] for column in columns]
         lines = []
@@ -232,7 +275,7 @@ def _rank_maps(thought: ThoughtView, ranks: pd.DataFrame, width: int) -> Iterato
             f"{key}; {span}",
             f"Best: rank {grid.loc[layer, position]:,.0f} at layer {layer}, position {position}.",
         ]
-        yield f"Rank of “{word}” through {lens}", Text("\n".join(lines))
+        yield title, Text("\n".join(lines))
 
 
 def _cell(thought: ThoughtView, at: int, readout: int) -> Text:
@@ -280,19 +323,16 @@ def new_table() -> Table:
 
 
 def print_table(frame: pd.DataFrame) -> None:
+    print_block(_as_table(frame))
+
+
+def _as_table(frame: pd.DataFrame) -> Padding:
     drawn = new_table()
     for name in frame.columns:
         drawn.add_column(Text(printable(name)), overflow="fold")
     for row in frame.itertuples(index=False):
         drawn.add_row(*(Text(printable(str(cell))) for cell in row))
-    print_block(Padding(drawn, (1, 0, 0, 0), expand=False))
-
-
-def print_caveats(losses: Sequence[str], notes: Sequence[str]) -> None:
-    for title, lines in (("Left out or flagged", losses), ("Notes", notes)):
-        if lines:
-            print_heading(title)
-            print_items(lines)
+    return Padding(drawn, (1, 0, 0, 0), expand=False)
 
 
 def print_path(label: str, path: Path, gap: str = "\n") -> None:

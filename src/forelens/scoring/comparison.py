@@ -1,8 +1,8 @@
 """Differences in lift between runs, at each run's own chosen layers.
 
-Two runs are paired over the questions that both report, by id and text. Runs that share too few
-are compared as independent samples, with their intervals' half-widths added in quadrature. A
-comparison gives many verdicts, so each rests on an interval that is widened for their number.
+Two runs are paired over the questions that both report, by id and text, or on request by id alone.
+Runs that share too few are compared as independent samples, with their intervals' half-widths added
+in quadrature. A comparison gives many verdicts, so each interval is widened for their number.
 """
 
 import math
@@ -41,9 +41,9 @@ class RunComparison:
     notes: list[str]
 
 
-def compare_runs(scorecards: Mapping[str, Scorecard]) -> RunComparison:
+def compare_runs(scorecards: Mapping[str, Scorecard], pair_by_id: bool = False) -> RunComparison:
     """Compare the runs, which are given by the names that they go by."""
-    lifts = {name: _lifts(scorecard) for name, scorecard in scorecards.items()}
+    lifts = {name: _lifts(scorecard, pair_by_id) for name, scorecard in scorecards.items()}
     rows = [
         {"run": run, "lens": lens, "against_run": earlier, "against": against, **measure._asdict()}
         | _difference(lifts[run][lens, measure], lifts[earlier][against, measure])
@@ -55,7 +55,7 @@ def compare_runs(scorecards: Mapping[str, Scorecard]) -> RunComparison:
     table = pd.DataFrame(rows, columns=_COLUMNS)
     judged = table[[_is_judged(row, table) for row in table.itertuples()]] if rows else table
     verdicts = pd.DataFrame(
-        [_verdict(row, scorecards, len(judged)) for row in judged.itertuples()],
+        [_verdict(row, scorecards, len(judged), pair_by_id) for row in judged.itertuples()],
         judged.index,
         ["answer", "corrected_low", "corrected_high", "sentence"],
     )
@@ -66,14 +66,29 @@ def compare_runs(scorecards: Mapping[str, Scorecard]) -> RunComparison:
         for name in scorecards
         if not lifts[name]
     ]
+    notes += _on_changed_texts(scorecards, pair_by_id)
     return RunComparison(table.join(verdicts), sentences, notes)
 
 
-def _lifts(scorecard: Scorecard) -> dict[tuple[str, Measure], pd.DataFrame]:
-    """The questions that have a lift, indexed by their id and text."""
+def _on_changed_texts(scorecards: Mapping[str, Scorecard], pair_by_id: bool) -> Iterator[str]:
+    for (earlier, theirs), (run, ours) in combinations(scorecards.items(), 2):
+        shared = ours.question_digests.keys() & theirs.question_digests.keys()
+        changed = sum(ours.question_digests[n] != theirs.question_digests[n] for n in shared)
+        differ = f"{changed:,} of the {len(shared):,} ids that {run} and {earlier} share"
+        if pair_by_id:
+            yield f"Questions are paired by id alone. The prompts differ for {differ}."
+        elif changed:
+            yield (
+                f"The prompts differ for {differ}. If these are versions of the same questions, "
+                "--pair-by-id pairs them."
+            )
+
+
+def _lifts(scorecard: Scorecard, by_id: bool) -> dict[tuple[str, Measure], pd.DataFrame]:
+    """The questions that have a lift, indexed by what pairs them."""
     table = scorecard.by_question
     ids = table["question_id"]
-    table = table.set_index(ids + ids.map(scorecard.question_digests).astype(str))
+    table = table.set_index(ids if by_id else ids + ids.map(scorecard.question_digests).astype(str))
     groups = table.groupby(["lens", "metric", "horizon"], sort=False)
     return {
         (lens, Measure(metric, horizon)): rows[["lift", "donor_variance", "targets"]].dropna()
@@ -124,7 +139,7 @@ def _is_judged(row: Any, table: pd.DataFrame) -> bool:
 
 
 def _verdict(
-    row: Any, scorecards: Mapping[str, Scorecard], verdicts: int
+    row: Any, scorecards: Mapping[str, Scorecard], verdicts: int, pair_by_id: bool
 ) -> tuple[str, float, float, str]:
     ours, theirs = scorecards[row.run], scorecards[row.against_run]
     measure = Measure(row.metric, row.horizon)
@@ -141,7 +156,7 @@ def _verdict(
         answer = effect.judge_difference()
         claim, rest = difference_claim(answer, lens, against, measure), caveat(effect, answer)
     basis = (
-        f"paired over {counted(row.questions, 'shared question')}"
+        f"paired{' by id' * pair_by_id} over {counted(row.questions, 'shared question')}"
         if row.paired
         else "unpaired, as the runs share too few reported questions"
     )

@@ -77,6 +77,9 @@ class Effect:
     def beats_zero(self) -> bool:
         return self.low > 0
 
+    def __neg__(self) -> Self:
+        return replace(self, mean=-self.mean, low=-self.high, high=-self.low)
+
     def among(self, verdicts: int) -> Self:
         """With an interval that holds for this many at once, by Bonferroni's correction."""
         freedom, tail = max(self.questions - 1, 1), (1 - CONFIDENCE) / 2

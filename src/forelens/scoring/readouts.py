@@ -177,7 +177,7 @@ def _commonest(positions: ReadPositions, span: Span) -> tuple[ArrayLike, ArrayLi
 
 
 BASELINES = {
-    TEXT: Baseline("a map trained on the text alone", "#3f4650", is_null=False),
+    TEXT: Baseline("a map trained on the text alone", "#97846b", is_null=False),
     OUTPUT: Baseline("the model’s own prediction", "#68707b", is_null=False),
     "next-token": Baseline(
         "an oracle that knows only the next token", "#878e98", is_null=True, tops=_next_token

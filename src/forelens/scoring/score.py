@@ -57,18 +57,18 @@ def score_run(run: ScoredRun, study: Study | None = None) -> Scorecard:
     agreement = agreement_table(
         run.positions, run.halves[REPORT], chosen["published"], chosen["foresight"]
     )
-    windows = {
-        lags: run.lag_window(chosen["foresight"], lags)
-        for lags in LAG_WINDOWS
-        if lags[-1] <= manifest.study.reach
-    }
+    windows = [lags for lags in LAG_WINDOWS if lags[-1] <= manifest.study.reach]
+    lags, timing = (
+        lag_table(chosen[m].names, {each: run.lag_window(m, chosen[m], each) for each in windows})
+        for m in (FORESIGHT.metric, TIMING.metric)
+    )
 
     counts = run_counts(run, scores)
     evidence = Evidence(manifest, study, scores, comparisons, agreement)
     return Scorecard(
         scores=scores,
         comparisons=comparisons,
-        lags=lag_table(chosen["foresight"].names, windows),
+        lags=lags.join(timing[["layer", "lift", "low", "high"]].add_prefix("timing_")),
         agreement=agreement,
         by_question=question_table(run, reported, chosen),
         split=run.split,

@@ -62,6 +62,8 @@ class Findings:
     counts: dict[str, int]
     """A plain phrase, such as "entities of several tokens", to how many were left out."""
     notes: list[str]
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """Any further tables, by the names of their files."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Scorecard:
     """lens, against, metric, horizon, difference, low, high, questions, targets: paired lifts."""
     lags: pd.DataFrame
     """lens, layer, first_lag, last_lag, value, floor, lift, low, high, positions, questions,
-    targets."""
+    targets; and for `timing`, timing_layer, timing_lift, timing_low and timing_high."""
     agreement: pd.DataFrame
     """lens, other, measure, value, low, high, questions."""
     by_question: pd.DataFrame
@@ -110,6 +112,7 @@ class Scorecard:
 
 def write_scorecard(folder: RunFolder, scorecard: Scorecard) -> None:
     effects = {name: findings.effects for name, findings in scorecard.experiments.items()}
+    effects |= {k: v for each in scorecard.experiments.values() for k, v in each.tables.items()}
     tables = {name: getattr(scorecard, name) for name in _TABLES} | effects
     # The summary is written last. Without it, tables that are half old and half new aren't read.
     (folder.path / "summary.json").unlink(missing_ok=True)
@@ -118,7 +121,10 @@ def write_scorecard(folder: RunFolder, scorecard: Scorecard) -> None:
             table.to_parquet(partial, compression="zstd")
     for name in (*_SPREADSHEETS, *effects):
         write_spreadsheet(folder.path / f"{name}.csv", tables[name])
-    experiments = {name: _summary(findings) for name, findings in scorecard.experiments.items()}
+    experiments = {
+        name: _summary(findings) | {"tables": list(findings.tables)}
+        for name, findings in scorecard.experiments.items()
+    }
     rest = {"experiments": experiments, "depth": scorecard.depth and scorecard.depth._asdict()}
     write_json(folder.path / "summary.json", _summary(scorecard) | rest)
 
@@ -129,8 +135,7 @@ def read_scorecard(folder: RunFolder) -> Scorecard:
         summary = json.loads((folder.path / "summary.json").read_text(encoding="utf-8-sig"))
         summary["unread_traces"] = [tuple(key) for key in summary["unread_traces"]]
         summary["experiments"] = {
-            name: Findings(pd.read_parquet(_parquet(folder, name)), **_fields(findings))
-            for name, findings in summary["experiments"].items()
+            name: _findings(folder, name, each) for name, each in summary["experiments"].items()
         }
         if summary.get("depth"):
             summary["depth"] = Depth(**summary["depth"])
@@ -141,6 +146,13 @@ def read_scorecard(folder: RunFolder) -> Scorecard:
             f"The scores in {folder.path} are missing or damaged. "
             f"Run `forelens report {folder.path}` to make them again."
         ) from error
+
+
+def _findings(folder: RunFolder, name: str, summary: dict[str, Any]) -> Findings:
+    tables = {each: pd.read_parquet(_parquet(folder, each)) for each in summary.get("tables", ())}
+    return Findings(
+        pd.read_parquet(_parquet(folder, name)), **_fields(summary | {"tables": tables})
+    )
 
 
 def _parquet(folder: RunFolder, name: str) -> Path:

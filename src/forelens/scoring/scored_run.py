@@ -18,7 +18,6 @@ from forelens.scoring.positions import (
     DonorGroups,
     ReadPositions,
     Span,
-    other_questions,
     read_positions,
 )
 from forelens.scoring.readouts import Depth, Readouts, load_readouts, stored_depth
@@ -69,6 +68,11 @@ class ScoredRun:
         rules = {metric.donors for metric in METRICS.values()}
         self._donors = {rule: rule(self.positions, self.donor_groups) for rule in rules}
 
+    @property
+    def first_traces(self) -> dict[str, Trace]:
+        """Each question's first sample, which is the one that experiments use."""
+        return {trace.question_id: trace for trace in reversed(self.traces)}
+
     def every_layer(self, half: str, horizons: Sequence[int]) -> dict[Measure, Outcomes]:
         """Every measure of every readout. Donors are dropped block by block, to bound memory."""
         blocks = self._measure(half, horizons, lambda _: self.readouts)
@@ -80,13 +84,12 @@ class ScoredRun:
         """Every measure of its family's readouts on the `report` half, ready to be paired."""
         return _joined(self._measure(REPORT, horizons, chosen.__getitem__))
 
-    def lag_window(self, readouts: Readouts, lags: range) -> Outcomes:
-        """`foresight` over other lags, on the `report` half."""
+    def lag_window(self, metric: str, readouts: Readouts, lags: range) -> Outcomes:
+        """`foresight` or `timing` over other lags, on the `report` half."""
+        donors = self._donors[METRICS[metric].donors]
         return Outcomes.concatenate(
             [
-                outcomes_at_lags(
-                    self.positions, readouts, self._donors[other_questions], block, lags
-                )
+                outcomes_at_lags(self.positions, readouts, donors, block, lags)
                 for block in self.positions.blocks(self.halves[REPORT])
             ]
         )

@@ -37,7 +37,7 @@ SHORTEST_BEGINNING = 4
 
 _WHOLE_WORD = re.compile(r"[^\W\d_]+")
 _LATIN_FRAGMENT = re.compile("[a-z\u00aa-\u02af\u1e00-\u1eff]{1,2}")
-_UNSPACED_SCRIPT = re.compile(
+UNSPACED_SCRIPT = re.compile(
     "[\u0e00-\u0fff"  # Thai, Lao, Tibetan
     "\u1000-\u109f\u1780-\u17ff"  # Myanmar, Khmer
     "\u3040-\u30ff\uff66-\uff9f"  # Kana
@@ -191,11 +191,11 @@ def _has_content(word: str) -> bool:
 
 def _opens(text: str) -> bool:
     """Whether a token starts a word whatever comes before it."""
-    return text[0].isspace() or _UNSPACED_SCRIPT.match(text) is not None
+    return text[0].isspace() or UNSPACED_SCRIPT.match(text) is not None
 
 
 def _ends_inside_word(text: str) -> bool:
     last = text[-1]
     if last.isalnum():
-        return _UNSPACED_SCRIPT.match(last) is None
+        return UNSPACED_SCRIPT.match(last) is None
     return last in "_\\\ufffd" or unicodedata.category(last).startswith("M")

@@ -47,7 +47,7 @@ def without_folders(source: str) -> str:
 def without_paths(note: str, study: Study) -> str:
     """A note with only the last part of each absolute path in it."""
     # The run's own paths are known whole, even where they hold spaces.
-    for source in filter(None, (study.model, study.questions, *study.traces)):
+    for source in filter(None, (study.model, study.question_file, *study.traces)):
         note = note.replace(source, without_folders(source))
     return _FOLDERS.sub("", note)
 

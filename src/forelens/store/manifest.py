@@ -99,7 +99,7 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
     """What the readers of the question and trace files assumed or left out."""
     experiments: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The settings of `steering` and `thinking`, once they have been started."""
+    """The settings of each experiment that has been started."""
     unfinished: Unfinished | None = None
 
     @property
@@ -112,6 +112,10 @@ class Manifest:
         return replace(
             self, lenses=lenses, study=replace(self.study, lenses=names, samples=samples)
         )
+
+    @property
+    def lens_names(self) -> list[str]:
+        return [lens.name for lens in self.lenses]
 
     @property
     def text_baselines(self) -> dict[str, str]:
@@ -149,7 +153,7 @@ class Manifest:
         study = replace(
             self.study,
             model=change(self.study.model),
-            questions=self.study.questions and change(self.study.questions),
+            questions=self.study.question_file and change(self.study.question_file),
             traces=list(map(change, self.study.traces)),
         )
         lenses = [replace(e, source=e.source and change(e.source)) for e in self.lenses]

@@ -69,9 +69,10 @@ def _settings_that_are(rule: str) -> list[str]:
 def joined_questions(
     stored: Sequence[Question], requested: Sequence[Question], has_swaps: bool
 ) -> list[Question]:
-    """The stored questions, then the new ones. What only grading uses may be corrected."""
+    """The stored questions, then the new ones. What the model never sees may be corrected."""
     by_id = {question.id: question for question in stored}
-    free = ["answer", "aliases", "swap_answer", *([] if has_swaps else ["middle", "swap_to"])]
+    free = ["answer", "aliases", "swap_answer", "extras"]
+    free += [] if has_swaps else ["middle", "swap_to"]
     for question in requested:
         corrected = {name: getattr(question, name) for name in free}
         earlier = by_id[question.id] = replace(by_id.get(question.id, question), **corrected)

@@ -33,6 +33,7 @@ QUESTIONS = pa.schema(
         "middle": pa.string(),
         "swap_to": pa.string(),
         "swap_answer": pa.string(),
+        "extras": pa.list_(_TEXTS),  # Not in format version 1.
     }
 )
 TRACES = pa.schema(

@@ -178,7 +178,7 @@ def _request(body: Record) -> Request:
             ids, prompt = ids or prompt, None
     turns = _turns(messages) if messages else ()
     begun = ""
-    if turns and turns[-1][0] == "assistant" and body.get("continue_final_message"):
+    if messages and turns and turns[-1][0] == "assistant" and body.get("continue_final_message"):
         content = messages[-1]["content"]
         turns, begun = turns[:-1], content if isinstance(content, str) else turns[-1][1]
     if turns and turns[-1][0] != "user":

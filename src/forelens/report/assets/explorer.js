@@ -1,6 +1,6 @@
 // Picks a thought and a position in it. The other scripts draw what is picked.
 const explorer = document.querySelector("#explorer");
-const picker = explorer.querySelector("select");
+const picker = explorer.querySelector(".picker");
 const text = explorer.querySelector(".thought");
 const packed = JSON.parse(document.querySelector("#thoughts").textContent);
 
@@ -25,8 +25,11 @@ async function open(number, position) {
   explorer.querySelector(".about").textContent = thought.about;
   explorer.querySelector(".reply").textContent = thought.reply && `Then it wrote: ${thought.reply}`;
   drawText(text, thought);
-  drawRankMaps(explorer.querySelector(".rank-maps"), thought, show);
-  explorer.querySelector(".reading").hidden = !thought.positions.length;
+  drawReadouts(explorer.querySelector(".readouts"), thought);
+  drawRankMaps(explorer.querySelector(".rank-maps"), thought, reader);
+  for (const part of explorer.querySelectorAll(".reading, .every-layer")) {
+    part.hidden = !thought.positions.length;
+  }
   reveal(position ?? thought.firstForesight());
   explorer.dataset.thought = number;
 }
@@ -35,7 +38,7 @@ function show(position) {
   if (!(position in thought.positions)) return;
   at = position;
   lightText(text, thought, at);
-  drawReadings(explorer.querySelector(".reading"), thought, at);
+  drawReadings(explorer, thought, at);
   moveRankCursors(explorer, thought, at);
 }
 
@@ -49,31 +52,37 @@ function step(by) {
   reveal(Math.max(0, Math.min(thought.positions.length - 1, at + by)));
 }
 
-picker.addEventListener("change", () => open(picker.value));
+const reader = {
+  // A finger that crosses the page is scrolling it, so only a mouse points.
+  point({ pointerType }, position) {
+    if (!held && pointerType === "mouse") show(position());
+  },
+  pick(position) {
+    held = position in thought.positions && !(held && position === at);
+    show(position);
+  },
+  step(event, by = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key]) {
+    if (event.key === "Escape") held = false;
+    if (by === undefined) return;
+    event.preventDefault();
+    step(by);
+  },
+};
 
-text.addEventListener("pointerover", ({ target, pointerType }) => {
-  if (!held && pointerType === "mouse" && target.dataset.at) show(Number(target.dataset.at));
-});
-text.addEventListener("click", ({ target }) => {
-  const clicked = Number(target.dataset.at);
-  held = clicked in thought.positions && !(held && clicked === at);
-  show(clicked);
-});
-text.addEventListener("keydown", (event) => {
-  const by = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
-  if (event.key === "Escape") held = false;
-  if (by === undefined) return;
-  event.preventDefault();
-  step(by);
-});
+function turnTo(readout) {
+  thought.turnTo(Number(readout));
+  show(at);
+}
 
-explorer.addEventListener("click", async ({ target }) => {
+text.addEventListener("pointerover", (event) => reader.point(event, () => Number(event.target.dataset.at)));
+text.addEventListener("click", ({ target }) => reader.pick(Number(target.dataset.at)));
+text.addEventListener("keydown", (event) => reader.step(event));
+explorer.addEventListener("change", ({ target }) => (target === picker ? open : turnTo)(target.value));
+
+document.addEventListener("click", async ({ target }) => {
   const { step: by, readout, example, position } = target.closest("button, td")?.dataset ?? {};
   if (by) step(Number(by));
-  if (readout) {
-    thought.turnTo(Number(readout));
-    show(at);
-  }
+  if (readout) turnTo(readout);
   if (example) {
     await open(example, Number(position));
     picker.parentElement.scrollIntoView();
@@ -81,4 +90,6 @@ explorer.addEventListener("click", async ({ target }) => {
   }
 });
 
+// After Back, a browser may restore the picker without telling of the change.
+addEventListener("pageshow", () => explorer.dataset.thought !== picker.value && open(picker.value));
 open(0);

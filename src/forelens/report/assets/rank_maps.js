@@ -9,37 +9,55 @@ const RANK_BANDS = [
   [Infinity, "#2d1050"],
 ];
 
-function drawRankMaps(box, thought, show) {
-  const maps = thought.rankMaps.map((map) => rankMap(map, thought, show));
+// `reader` has `point`, `pick` and `step`, which move the position as they do in the text.
+function drawRankMaps(box, thought, reader) {
+  const maps = thought.rankMaps.map((map) => rankMap(map, thought, reader));
   box.replaceChildren(...maps, ...(maps.length ? [rankKey()] : []));
 }
 
+// A map tells of the row that was pointed at in it, or else of the layer with the best rank.
 function moveRankCursors(box, thought, at) {
   box.querySelectorAll(".rank-map").forEach((figure, number) => {
-    const { ranks, layers } = thought.rankMaps[number];
-    const column = ranks.map((row) => row[at]);
-    const best = Math.min(...column);
-    const layer = layers[column.indexOf(best)];
+    const map = thought.rankMaps[number];
+    const column = map.ranks.map((row) => row[at]);
+    const row = (map.shownRow = map.row ?? column.indexOf(Math.min(...column)));
+    const index = thought.positions[at];
     place(figure.querySelector(".cursor"), thought, at);
-    figure.querySelector("small").textContent =
-      `best here: rank ${best.toLocaleString("en")}, layer ${layer}`;
+    const cell = place(figure.querySelector(".cell"), thought, at);
+    cell.style.top = `${(100 * (row + 0.5)) / column.length}%`;
+    figure.querySelector("output").replaceChildren(
+      `Rank ${column[row].toLocaleString("en")} at layer ${map.layers[row]}, `,
+      `position ${thought.start + index}, after `,
+      element("span", "word current", visible(thought.texts[index])),
+    );
   });
 }
 
-function rankMap({ word, lens, layers, ranks, written }, thought, show) {
+function rankMap(map, thought, reader) {
+  const { title, layers, ranks, written } = map;
   const { positions, start } = thought;
-  const canvas = paint(ranks);
+  const canvas = Object.assign(paint(ranks), { tabIndex: 0, ariaLabel: title });
   const marks = written.map((at) => place(element("i", "occurrence"), thought, at));
-  const plot = element("div", "plot", canvas, element("i", "cursor"), ...marks);
-  const point = ({ offsetX }) => show(Math.floor((offsetX / canvas.clientWidth) * positions.length));
-  canvas.addEventListener("pointermove", point);
-  canvas.addEventListener("pointerdown", point);
+  const cursors = [element("i", "cursor"), element("i", "cell")];
+  const within = (place, count) => Math.max(0, Math.min(count - 1, Math.floor(place)));
+  const aim = ({ offsetX, offsetY }) => {
+    map.row = within((offsetY / canvas.clientHeight) * layers.length, layers.length);
+    return within((offsetX / canvas.clientWidth) * positions.length, positions.length);
+  };
+  canvas.addEventListener("pointermove", (event) => reader.point(event, () => aim(event)));
+  canvas.addEventListener("click", (event) => reader.pick(aim(event)));
+  canvas.addEventListener("keydown", (event) => {
+    const down = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (down) map.row = within(map.shownRow + down, layers.length);
+    reader.step(event, down && 0);
+  });
   return element(
     "div",
     "rank-map",
-    element("h4", "", "“", element("bdi", "", word), `” through ${lens} `, element("small", "aside")),
+    element("h4", "", title),
+    element("output"),
     scale("layers", `layer ${layers[0]}`, layers.at(-1)),
-    plot,
+    element("div", "plot", canvas, ...cursors, ...marks),
     scale("positions", `position ${start + positions[0]}`, start + positions.at(-1)),
   );
 }

@@ -1,22 +1,34 @@
 // What each lens reads at one position: in full at one layer, and in brief at every layer.
 const WORDS_PER_CELL = 2;
 
+// These stay while the position moves, so that a layer's menu keeps the keyboard's focus.
+function drawReadouts(box, thought) {
+  const readouts = thought.focus.map((usual) => {
+    const { lens } = thought.readouts[usual];
+    const own = element("small", "", "the model’s own next-token ranking");
+    const title = element("h4", "", swatch(lens), `${lens} `, lens === "output" ? own : menu(thought, lens));
+    return element("div", "readout", title, element("div", "words"));
+  });
+  box.replaceChildren(...readouts);
+}
+
+function menu(thought, lens) {
+  const options = thought.readouts.flatMap((each, readout) =>
+    each.lens === lens ? [new Option(`layer ${each.layer}`, readout)] : [],
+  );
+  return Object.assign(element("select", "", ...options), { ariaLabel: `Layer of ${lens}` });
+}
+
 function drawReadings(panel, thought, at) {
   const index = thought.positions[at];
   const token = element("span", "word current", visible(thought.texts[index]));
   panel.querySelector(".where").replaceChildren(`Position ${thought.start + index}, after `, token);
-  panel.querySelector(".readouts").replaceChildren(
-    ...thought.shown.map((readout) => fullReadout(thought, at, readout)),
-  );
-  const box = panel.querySelector(".by-layer");
-  box.replaceChildren(layerTable(thought, at));
-}
-
-function fullReadout(thought, at, readout) {
-  const { lens, layer } = thought.readouts[readout];
-  const where = lens === "output" ? "the model’s own next-token ranking" : `layer ${layer}`;
-  const title = element("h4", "", swatch(lens), `${lens} `, element("small", "", where));
-  return element("div", "readout", title, words(thought.read(at, readout), thought.positions[at]));
+  thought.shown.forEach((readout, number) => {
+    const box = panel.querySelectorAll(".readout")[number];
+    for (const layers of box.querySelectorAll("select")) layers.value = readout;
+    box.lastChild.replaceWith(words(thought.read(at, readout), index));
+  });
+  panel.querySelector(".by-layer").replaceChildren(layerTable(thought, at));
 }
 
 function layerTable(thought, at) {
@@ -48,9 +60,8 @@ function briefReadout(thought, at, readout) {
 function words(read, position) {
   const chips = read.map(({ label, written, foreseen }) => {
     const light = foreseen ? "foreseen" : written === undefined ? "" : "written";
-    const chip = element("span", `word ${light}`, visible(label));
-    if (light) chip.title = `Written at +${written - position}`;
-    return chip;
+    const lag = light ? [element("small", "", `+${written - position}`)] : [];
+    return element("span", `word ${light}`, element("bdi", "", visible(label)), ...lag);
   });
   return element("div", "words", ...chips);
 }

@@ -15,9 +15,11 @@ function show() {
     for (const [name, length] of Object.entries(lengths)) {
       bar.style.setProperty(`--${name}`, length ?? 0);
     }
+    bar.classList.toggle("missing", lengths.value === null);
     bar.querySelector(".floor").hidden = lengths.floor === null;
   }
 }
 
 slider.addEventListener("input", show);
+addEventListener("pageshow", show);
 show();

@@ -4,16 +4,28 @@ const { colours, lastLag, topK } = JSON.parse(
 );
 const colourOf = new Map(colours);
 
+// The layer that the reader has picked for each lens. It holds from one thought to the next.
+const pickedLayers = new Map();
+
 class Thought {
   constructor(unpacked) {
     Object.assign(this, unpacked);
-    // The readout of each lens whose words are spelled out. The reader can change them.
-    this.shown = [...this.focus];
+  }
+
+  // The readout of each lens whose words are spelled out.
+  get shown() {
+    return this.focus.map((usual) => {
+      const { lens } = this.readouts[usual];
+      const picked = this.readouts.findIndex(
+        (other) => other.lens === lens && other.layer === pickedLayers.get(lens),
+      );
+      return picked < 0 ? usual : picked;
+    });
   }
 
   turnTo(readout) {
-    const { lens } = this.readouts[readout];
-    this.shown = this.shown.map((other) => (this.readouts[other].lens === lens ? readout : other));
+    const { lens, layer } = this.readouts[readout];
+    pickedLayers.set(lens, layer);
   }
 
   // The words that follow a position within the window, each with its first index.
@@ -28,6 +40,8 @@ class Thought {
   // A readout's top token, and then its other words. `written` is where one comes up, if it does.
   read(at, readout) {
     const upcoming = this.upcoming(at);
+    // The model's own output is not a lens, so it foresees nothing.
+    const isLens = this.readouts[readout].lens !== "output";
     const first = (at * this.readouts.length + readout) * (topK + 1);
     const [best, ...rest] = this.top.slice(first, first + topK + 1).filter((token) => token >= 0);
     const others = rest.filter((token) => this.labelWords[token] !== this.labelWords[best]);
@@ -35,16 +49,15 @@ class Thought {
       const word = this.labelWords[token];
       const target = this.targets[at].find((index) => this.textWords[index] === word);
       const written = target ?? upcoming.get(word);
-      return { label: this.labels[token], word, written, foreseen: target !== undefined };
+      return { label: this.labels[token], word, written, foreseen: isLens && target !== undefined };
     });
   }
 
-  // The lenses that foresee a word at a position. The model's own output is not a lens.
+  // The lenses that foresee a word at a position.
   foreseers(at) {
     return this.focus
       .filter((readout) => this.read(at, readout).some((token) => token.foreseen))
-      .map((readout) => this.readouts[readout].lens)
-      .filter((lens) => lens !== "output");
+      .map((readout) => this.readouts[readout].lens);
   }
 
   firstForesight() {
