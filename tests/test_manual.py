@@ -3,12 +3,9 @@
 import csv
 import json
 import re
-import runpy
 import shlex
 import shutil
-import sys
 from pathlib import Path
-from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -68,6 +65,9 @@ def material(tmp_path_factory):
             csv.writer(file).writerows([("question", "answer"), *rows])
     (folder / "wikitext-2-test.txt").write_text("\n".join(TEXTS), encoding="utf-8")
 
+    items = [{"prompt": f"{text} ", "intermediates": ["France"]} for text in TEXTS[:3]]
+    (folder / "lens-eval-multihop.json").write_text(json.dumps({"items": items}))
+
     requests, results = [], []
     for number, text in enumerate(TEXTS[:8], 1):
         body = {"messages": [{"role": "user", "content": text}]}
@@ -116,13 +116,7 @@ def test_a_pages_examples_run_in_order(page, workplace):
     for language, block in examples(page):
         if language == "python":
             exec(compile(block, page.name, "exec"), names)
-        elif language == "toml":
-            Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
         elif language == "sh":
-            if script := re.search(r"^python -m (tests\.[^#\n]+)", block, re.MULTILINE):
-                module, *arguments = script[1].split()
-                with mock.patch.object(sys, "argv", [module, *arguments]):
-                    runpy.run_path(ROOT / f"{module.replace('.', '/')}.py", run_name="__main__")
             for arguments in commands(block):
                 status, out, err = forelens(*arguments)
                 assert (status, bool(out)) == (0, True), f"{arguments}: {err}"
