@@ -71,6 +71,13 @@ class Subject:
             }
         )
 
+    @property
+    def block_weights(self):
+        """How many a block multiplies by. Once packed, they are no longer its parameters."""
+        config = self.model.anatomy.config
+        heads = config.num_attention_heads + config.num_key_value_heads
+        return self.model.width * (3 * config.intermediate_size + 2 * heads * config.head_dim)
+
     def prompts(self, count):
         """The bank's, which come round again if it runs out."""
         questions = take_evenly(fl.load_questions().questions, count)

@@ -87,7 +87,7 @@ def _generate(subject, lengths, cache):
 def _limit(subject, lengths):
     """The larger of the time for the arithmetic and the time to read weights and cache."""
     model, config = subject.model, subject.model.anatomy.config
-    weights = sum(w.numel() for w in model.anatomy.blocks.parameters()) + model.head.weight.numel()
+    weights = subject.block_weights * model.blocks + model.head.weight.numel()
     prompts = [len(ids) for ids in subject.prompts(len(lengths))]
     cached = sum(n * (p + n / 2) for p, n in zip(prompts, lengths, strict=True))
     per_token = 2 * model.blocks * config.num_key_value_heads * config.head_dim

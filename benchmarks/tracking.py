@@ -47,13 +47,13 @@ def _compared(subject, stage, pairs, positions):
         share > (0.8 if subject.on_gpu else 0.995), f"same ranks in {share:.1%} of rows"
     )
     return Row(
-        stage, own, "TransformerLens, batched", peer, _limit(model, texts, own.result), check
+        stage, own, "TransformerLens, batched", peer, _limit(subject, texts, own.result), check
     )
 
 
-def _limit(model, texts, table):
+def _limit(subject, texts, table):
     """The time for the blocks' and the head's products alone."""
-    weights = sum(each.numel() for each in model.network.get_decoder().layers[:-1].parameters())
+    model, weights = subject.model, subject.block_weights * (subject.model.blocks - 1)
     tokens = sum(len(model.chat.encode_raw(text)) for text in texts)
     operations = 2 * (weights * tokens + model.head.weight.numel() * len(table))
     return operations / operations_per_second(model.device, model.dtype)
