@@ -112,6 +112,9 @@ def _peek(
 
 def _questions(
     as_json: Annotated[bool, Setting("One object a line.", SWITCH, flag="--json")] = False,
+    model: Annotated[
+        str | None, Setting("With --json, add each prompt as this model gets it.", TEXT, "ID|DIR")
+    ] = None,
     questions: str | None = None,
     **settings: Any,
 ) -> None:
@@ -124,10 +127,16 @@ def _questions(
         return
     for note in found.notes:
         notify(note)
+    chat = None
+    if model:
+        from forelens.model.loading import load_chat
+
+        chat = load_chat(model)
     for each in found.questions:
         fields = {"id": each.id, "kind": each.kind, "question": each.text, "answer": each.answer}
         messages = [{"role": role, "content": content} for role, content in each.turns]
-        typer.echo(json.dumps(fields | {"messages": messages}))
+        prompt = {"prompt": chat.vocabulary.text(chat.prompt_ids(each))} if chat else {}
+        typer.echo(json.dumps(fields | {"messages": messages} | prompt))
 
 
 def _experiment(command: str, **settings: Any) -> None:

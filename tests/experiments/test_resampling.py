@@ -4,6 +4,7 @@ import shutil
 
 import pandas as pd
 import pytest
+import torch
 
 import forelens as fl
 from forelens.experiments.answer_cuts import CutThought, cuts_of
@@ -50,7 +51,7 @@ def test_an_answer_that_is_set_at_a_known_token_is_found_to_be_decided_there(dec
         assert row.written == (sentences >= WRITTEN_AFTER)
     continued = table.dropna(subset="continued").groupby("decided")["continued"].mean()
     assert continued[True] == 1 and continued[False] < 0.1
-    held = table.dropna(subset="floor").groupby("decided")["held_logit"].mean()
+    held = table.dropna(subset="floor_logit").groupby("decided")["held_logit"].mean()
     assert held[True] == 1 and held[False] < 0.3
 
 
@@ -81,10 +82,28 @@ def test_a_larger_limit_adds_only_new_questions(decided, tmp_path):
     run = shutil.copytree(decided.path, tmp_path / "run")
     shutil.rmtree(run / "trials")
     assert fl.resample(run, limit=3, only="answers").answers["question_id"].nunique() == 3
-    kept = {file: file.read_bytes() for file in (run / "trials" / "resampling").iterdir()}
-    columns = ["question_id", "cut", "forced_answer", "decided", "written", "continued"]
-    pd.testing.assert_frame_equal(fl.resample(run).answers[columns], decided.answers[columns])
-    assert all(file.read_bytes() == content for file, content in kept.items())
+    first = pd.read_parquet(run / "trials" / "resampling").query("experiment == 'forced'")
+    pd.testing.assert_frame_equal(fl.resample(run).answers, decided.answers)
+    grown = pd.read_parquet(run / "trials" / "resampling").query("experiment == 'forced'")
+    assert grown["question_id"][: len(first)].tolist() == first["question_id"].tolist()
+
+
+class Constant:
+    """Reads the same state whatever it is given."""
+
+    name, layers = "constant", (0,)
+
+    def transport(self, states, layer):
+        return torch.linspace(-1, 1, states.shape[1]).expand_as(states)
+
+
+def test_a_readout_that_never_sees_the_question_holds_no_answer(decided, tmp_path):
+    run = shutil.copytree(decided.path, tmp_path / "run")
+    shutil.rmtree(run / "trials")
+    fl.run(decided.study, run, lenses=[Constant()])
+    cuts = fl.resample(run, only="answers", lenses=[Constant()]).answers.dropna(subset="held_logit")
+    assert 0 < cuts["held_constant"].mean() < 1
+    assert (cuts["held_constant"] == cuts["floor_constant"]).all()
 
 
 @pytest.mark.parametrize("name", ["planner", "improviser"])
@@ -127,7 +146,7 @@ def test_forced_answers_are_those_of_generate(architecture):
     for cut, ours in zip(cuts, forced_answers(model, [(trace, cut) for cut in cuts]), strict=True):
         ids = forcing_ids(model.chat, trace, cut)
         theirs = model.network.generate(
-            model.padded([ids]), max_new_tokens=20, do_sample=False, eos_token_id=stops
+            model.padded([ids]), max_new_tokens=32, do_sample=False, eos_token_id=stops
         )
         assert ours == theirs[0, len(ids) :].tolist()
 
@@ -162,6 +181,7 @@ def test_cuts_fall_at_sentence_ends():
 
 
 CITIES = Question("q", "Which?\n\nA. Rome\nB. Oslo", answer="B", choices=("Rome", "Oslo"))
+PETS = Question("q", "Which animals have trunks?", answer="elephants")
 SUM = Question("q", "What is 9 plus 3?", answer="12")
 
 
@@ -171,6 +191,16 @@ SUM = Question("q", "What is 9 plus 3?", answer="12")
         (SUM, "Take 120. It is twelve. The answer is 12.", "12|11|12.0|12", "12", 2, "0011"),
         (SUM, "Take 9. Add 4. The answer is 13.", "12|13|13 apples|13", "13", 1, "0001"),
         (SUM, "Take 9. Add 4. The answer is 13.", "12|13|13|14", None, None, None),
+        (SUM, "Step 12: add. We get 12. The answer is 12.", "3 * 4 = 12|4|12|12", "12", 2, "0011"),
+        (CITIES, "Okay, A. Rome, or B. Oslo? So B is correct. Good.", "A|A|B|B", "B", 2, "0011"),
+        (
+            PETS,
+            "Okay, hmm. An elephant. Answer: elephants",
+            "x|x|elephants|elephants",
+            "elephants",
+            2,
+            "0011",
+        ),
         (CITIES, "Let me see. The answer is B. Good.", "A|Oslo|B. Oslo", "B", 1, "001"),
         (
             Question("q", "Name a city."),
@@ -192,3 +222,10 @@ def test_answers_may_be_numbers_options_or_several_tokens(
     if final:
         assert thought.decided_at == decided_at
         assert "".join(map(str, thought.is_written.astype(int))) == written
+
+
+def test_a_forced_answer_that_runs_on_is_missing_and_not_wrong():
+    trace = trace_of(CHAT, "The answer is 12.", SUM)
+    answers = [CHAT.encode("9 + 3 = 1"), [*CHAT.encode("12"), CHAT.tokenizer.eos_token_id]]
+    thought = CutThought(trace, SUM, CHAT.vocabulary, cuts_of(trace, CHAT.vocabulary), answers)
+    assert (thought.forced, thought.forced_correct) == (["", "12"], [None, True])

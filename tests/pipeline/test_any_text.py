@@ -1,5 +1,7 @@
 """`read`, `track`, `states` and `peek --raw`, against plain transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -87,7 +89,7 @@ def test_each_text_may_have_its_own_positions(model):
 
 def test_a_trace_is_by_default_read_where_a_run_reads_it(model_folder, tmp_path):
     asked = ["Why?", "What is the capital of France?"]
-    study = fl.Study(model=model_folder, questions=asked, lenses="logit", max_new_tokens=90)
+    study = fl.Study(model=model_folder, questions=asked, lenses="logit", max_new_tokens=90, seed=3)
     results = fl.run(study, tmp_path)
     assert results.traces.sort_values("question_id")["question"].tolist() == asked
     order = ["question_id", "position", "lens", "layer"]
@@ -105,10 +107,13 @@ def test_a_trace_is_by_default_read_where_a_run_reads_it(model_folder, tmp_path)
 def test_loaded_questions_can_be_passed_on(model, model_folder, tmp_path):
     bank = fl.load_questions()
     study = fl.Study(model=model_folder, questions=bank, lenses="logit", limit=4, max_new_tokens=2)
-    assert fl.run(study, tmp_path).traces["kind"].nunique() == 4
+    assert fl.run(study, tmp_path / "bank").traces["kind"].nunique() == 4
     assert [t.question_id for t in fl.generate(model, bank[:2], max_new_tokens=1)] == [
         each.id for each in bank.questions[:2]
     ]
+    loose = fl.Question(1, "Why?", answer=5, history=[["system", "Hi."]], extras={"cued": True})
+    table = fl.run(replace(study, questions=[loose]), tmp_path / "loose").traces
+    assert table[["answer", "system", "cued"]].values.tolist() == [["5", "Hi.", True]]
     last = fl.read(model, bank[:1], "logit", positions=[-1])["position"][0]
     assert last == len(model.chat.prompt_ids(bank[0])) - 1
 

@@ -41,6 +41,8 @@ def test_a_system_column_is_the_system_message(model_folder, tmp_path):
     results = run(model_folder, file, tmp_path / "run", max_new_tokens=2)
     prompts = sorted(map(results.vocabulary.text, results.traces["prompt_ids"]))
     assert prompts[0].startswith("<|im_start|>system\nBe brief.") and "system" not in prompts[1]
+    rendered = forelens("questions", file, "--json", "--model", model_folder).out.splitlines()
+    assert sorted(json.loads(line)["prompt"] for line in rendered) == prompts
     assert fl.load_questions(file, columns={"system": "none"})[0].history == ()
 
 

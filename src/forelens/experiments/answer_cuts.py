@@ -7,10 +7,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from string import ascii_uppercase
 
 import numpy as np
 
+from forelens.questions.commitment import words
 from forelens.questions.grading import Grade, grade, grade_trace
 from forelens.records import Question, Trace, Vocabulary
 from forelens.scoring.following import TokenText, written_at
@@ -18,13 +20,15 @@ from forelens.scoring.following import TokenText, written_at
 PARTS = 8
 """A thought is cut at the sentence ends that come nearest to dividing it into this many."""
 ASKING = "The answer is **"
-ANSWER_END = re.compile(r"[*\n]")
+ANSWER_END = re.compile(r"\*\*|\n")
 
 _SENTENCE_END = re.compile(
     # A list's "1." ends nothing, nor does an initial.
     r"(?<!^\d)(?<!^\d\d)(?<!\b[A-Z])[.!?][\"'”)*]*(?=\s)|[。！？]|[^\s:](?=[ *]*\n)(?<![:*])",
     re.MULTILINE,
 )
+# A sentence only repeats the question if more than this share of its words come from there.
+COPIED = 0.75
 # A thought may use these words without giving them as its answer.
 _COMMON_ANSWER = re.compile(r"[A-Za-z]|yes|no|true|false", re.IGNORECASE)
 
@@ -59,12 +63,15 @@ class CutThought:
     @cached_property
     def shares(self) -> np.ndarray:
         """How much of the thought comes before each cut."""
-        return (np.array(self.cuts) - self.cuts[0]) / (self.cuts[-1] - self.cuts[0])
+        return np.array([self.share_at(cut) for cut in self.cuts])
+
+    def share_at(self, cut: int) -> float:
+        return (cut - self.cuts[0]) / (self.cuts[-1] - self.cuts[0])
 
     @cached_property
     def forced(self) -> list[str]:
-        texts = (self.vocabulary.text(ids, keep_special=False) for ids in self.forced_ids)
-        return [ANSWER_END.split(text)[0].strip() for text in texts]
+        """Empty where the model gave nothing, or ran on past the limit."""
+        return list(map(self._answer_in, self.forced_ids))
 
     @cached_property
     def correct(self) -> bool | None:
@@ -105,14 +112,16 @@ class CutThought:
         """[cut]: whether the thought has stated its final answer by then."""
         own, ids, start = self._own, self.trace.ids, self.trace.thought_start
         forms = [each for each in (own.answer, *own.aliases) if each]
+        thought = ids[start : self.cuts[-1]]
         is_given = any(written_at(form, ids[:start], self.vocabulary) for form in forms)
         if is_given or _COMMON_ANSWER.fullmatch(forms[0]):
-            so_far = (self.vocabulary.text(ids[start:cut], keep_special=False) for cut in self.cuts)
-            stated = [bool(grade(text, own, is_whole=False).correct) for text in so_far]
-            return np.maximum.accumulate(stated)
-        thought = ids[start : self.cuts[-1]]
-        places = [start + at for form in forms for at in written_at(form, thought, self.vocabulary)]
-        return np.array(self.cuts) > min(places, default=self.cuts[-1])
+            places = _stated_at(own, TokenText(thought, self.vocabulary))
+        else:
+            forms += [
+                f.removesuffix("s") if f.endswith("s") else f"{f}s" for f in forms if f.islower()
+            ]
+            places = [at for form in forms for at in written_at(form, thought, self.vocabulary)]
+        return np.array(self.cuts) - start > min(places, default=len(thought))
 
     @property
     def answer_text(self) -> str:
@@ -131,6 +140,10 @@ class CutThought:
         """The numbers of the cuts that are nearest to these shares, the last cut aside."""
         return [int(np.abs(self.shares[:-1] - share).argmin()) for share in shares]
 
+    def _answer_in(self, ids: Sequence[int]) -> str:
+        answer, *after = ANSWER_END.split(self.vocabulary.text(ids, keep_special=False))
+        return answer.strip() if after or self.vocabulary.special.intersection(ids[-1:]) else ""
+
     @property
     def _own(self) -> Question:
         assert self.final is not None
@@ -139,3 +152,15 @@ class CutThought:
 
 def _graded(forced: str, question: Question) -> Grade:
     return grade(f"{ASKING}{forced}**", question) if forced else Grade()
+
+
+def _stated_at(question: Question, thought: TokenText) -> list[int]:
+    """The last token of each sentence that gives the answer, and is no copy of the question."""
+    asked, places = set(words(question.text)), []
+    ends = [each.end() for each in _SENTENCE_END.finditer(thought.text)]
+    for start, end in pairwise([0, *ends, len(thought.text)]):
+        sentence = thought.text[start:end].strip()
+        is_copy = sum(word in asked for word in words(sentence)) > COPIED * len(words(sentence))
+        if not is_copy and grade(sentence, question).correct:
+            places.append(thought.tokens_before(end) - 1)
+    return places

@@ -13,7 +13,7 @@ import pandas as pd
 
 from forelens.records import JACOBIAN, LOGIT, Verdict
 from forelens.scoring.intervals import INCONCLUSIVE, TOO_FEW, Effect, mean_interval
-from forelens.scoring.verdicts import caveat, verdict_on, worded
+from forelens.scoring.verdicts import caveat, in_brackets, verdict_on
 
 if TYPE_CHECKING:
     from forelens.experiments.base import Trials
@@ -99,7 +99,8 @@ def joint_verdict(
         TOO_FEW: f"There are too few questions to tell {question}",
     }[answer]
     figures = "; ".join(
-        f"{phrase} {worded(-effect if falls else effect)}" for phrase, effect in evidence.items()
+        f"{phrase} {in_brackets(-effect if falls else effect)}"
+        for phrase, effect in evidence.items()
     )
     sentence = f"{claim}: {figures}.{caveat(weakest, answer)}"
     return verdict_on(judged[0][1], topic, answer, sentence, JACOBIAN)
@@ -108,7 +109,7 @@ def joint_verdict(
 def against_logit(topic: str, gap: Effect, logit: Effect, falls: bool = False) -> Iterator[Verdict]:
     """A verdict on whether it takes the Jacobian lens, if there are questions enough for one."""
     if (answer := gap.judge_difference()) != TOO_FEW:
-        difference, own = (worded(-each if falls else each) for each in (gap, logit))
+        difference, own = (in_brackets(-each if falls else each) for each in (gap, logit))
         sentence = (
             f"{_AGAINST_LOGIT[answer]}: the difference is {difference}, and the logit lens's own "
             f"effect {own}."

@@ -41,7 +41,7 @@ from forelens.scoring.following import FollowedWord, follow
 from forelens.scoring.intervals import LEAST_QUESTIONS
 from forelens.scoring.positions import DonorGroups, read_positions
 from forelens.scoring.words import Words, words_of
-from forelens.seeds import seed_for
+from forelens.seeds import digest, seed_for
 from forelens.settings import FORESIGHT_LAGS, Sampling, Study
 from forelens.store.tables import IDS
 from forelens.store.updates import Begun, Update
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from forelens.pipeline.experiment import ExperimentRun
 
 WORD_POSITIONS, WORD_CONTINUATIONS = 4, 8
-ANSWER_TOKENS = 20
+ANSWER_TOKENS = 32
 FINISHED_CONTINUATIONS = 4
 # Finishing a thought costs many times what forcing its answer does.
 CONTINUED_SHARE = 1 / 4
@@ -66,6 +66,7 @@ RESAMPLING_TRIALS = pa.schema(
         "output_ids": IDS,
         "answer_start": pa.int32(),
         "lens": pa.string(),
+        "ranked_for": pa.string(),
         "candidates": pa.list_(pa.string()),
         "ranks": IDS,
     }
@@ -78,8 +79,9 @@ class Cuts(NamedTuple):
     trace: Trace
     cuts: Sequence[int]
     question: Question
-    candidates: Sequence[FollowedWord] = ()
-    """For `held`: the final answer, and then its rivals."""
+    candidates: Mapping[str, Sequence[FollowedWord]] = {}
+    """For `held`, by question: its final answer, and then its rivals. The trace's states rank those
+    of its own question, and of each that has it as a donor."""
 
 
 def run_trials(run: "ExperimentRun", limit: int, only: Sequence[str]) -> None:
@@ -131,15 +133,13 @@ def _resample_answers(
     stored = run.trials.read()
     rows = (stored or RESAMPLING_TRIALS.empty_table()).to_pandas()
     found = cut_thoughts(rows[rows["experiment"] == FORCED], run.questions, traces, vocabulary)
-    thoughts = {id_: each for id_, each in found.items() if each.final and id_ in items}
-    uncut = {id_: each._replace(cuts=[]) for id_, each in items.items()}
-
-    groups = DonorGroups([t.question for t in thoughts.values()], run.scorecard.split, run.study)
-    held = {
-        id_: _unwritten(each, [thoughts[donor] for donor in groups.donors_of[id_]], run.chat)
-        for id_, each in thoughts.items()
-    }
-    work = partial(_held_rows, run.settings["readouts"])
+    thoughts = {id_: each for id_, each in found.items() if each.final}
+    planned = run.planned(FORCED)
+    uncut = {q.id: Cuts(traces[q.id], [], q) for q in run.reported if q.id in planned}
+    # Rivals and floors come from the other questions, so they change when those do.
+    answers = digest({id_: each.answer_text for id_, each in thoughts.items()})
+    run.start_again_unless(HELD, "held_answers", answers)
+    work, held = partial(_held_rows, run.settings["readouts"]), _unwritten(run, thoughts)
     run.store(HELD, work, uncut | held, lambda each: len(each.cuts))
 
     finishing = {q.id: uncut[q.id] for q in continued} | {
@@ -218,19 +218,35 @@ def _forced_rows(_: Begun, worker: Worker, items: list[Cuts]) -> Iterator[Update
     yield Update(_table(FORCED, items, rows))
 
 
-def _unwritten(thought: CutThought, donors: Sequence[CutThought], chat: Chat) -> Cuts:
-    """The cuts before the answer is written, with the answers that a lens has to tell it from."""
+def _unwritten(run: "ExperimentRun", thoughts: Mapping[str, CutThought]) -> dict[str, Cuts]:
+    """For each thought, the cuts before its answer is written, and what is to be ranked there."""
+    groups = DonorGroups([t.question for t in thoughts.values()], run.scorecard.split, run.study)
+    ranked: dict[str, dict[str, list[FollowedWord]]] = {id_: {} for id_ in thoughts}
+    for id_, thought in thoughts.items():
+        donors = groups.donors_of[id_][:MOST_DONORS]
+        candidates = _candidates(thought, [thoughts[donor] for donor in donors], run.chat)
+        for giver in [id_, *donors] if donors and len(candidates) > 1 else ():
+            ranked[giver][id_] = candidates
+    return {
+        id_: Cuts(each.trace, np.array(each.cuts)[~each.is_written].tolist(), each.question, own)
+        for id_, each in thoughts.items()
+        if (own := ranked[id_])
+    }
+
+
+def _candidates(
+    thought: CutThought, donors: Sequence[CutThought], chat: Chat
+) -> list[FollowedWord]:
+    """The final answer, and then the rivals whose first token is theirs alone."""
 
     def followed(answer: str) -> FollowedWord:
         name = re.sub(r"(?i)^(?:the|an?) +|^[$€£\"'“(]+(?=.)", "", answer)
         return follow(name, chat.vocabulary, chat.encode)._replace(text=answer)
 
-    rivals = thought.question.choices or [each.answer_text for each in donors[:MOST_DONORS]]
+    rivals = thought.question.choices or [each.answer_text for each in donors]
     own, *others = map(followed, dict.fromkeys(filter(None, [thought.answer_text, *rivals])))
     uses = Counter(token for each in (own, *others) for token in each.tokens)
-    others = [each for each in others if all(uses[token] == 1 for token in each.tokens)]
-    cuts = np.array(thought.cuts)[~thought.is_written].tolist() if others else []
-    return Cuts(thought.trace, cuts, thought.question, [own, *others])
+    return [own, *(each for each in others if all(uses[token] == 1 for token in each.tokens))]
 
 
 def _held_rows(
@@ -243,13 +259,16 @@ def _held_rows(
         lenses,
         [each.trace.ids for each in items],
         [[cut - 1 for cut in each.cuts] for each in items],
-        [each.candidates for each in items],
+        [[*{w.text: w for some in e.candidates.values() for w in some}.values()] for e in items],
     )
-    rows = [
-        {"question_id": items[text].question.id, "cut": position + 1, "lens": lens}
-        | {"candidates": some["word"].tolist(), "ranks": some["rank"].tolist()}
-        for (text, position, lens), some in table.groupby(["text", "position", "lens"], sort=False)
-    ]
+    rows = []
+    for (text, position, lens), some in table.groupby(["text", "position", "lens"], sort=False):
+        rank_of, item = dict(zip(some["word"], some["rank"], strict=True)), items[text]
+        place = {"question_id": item.question.id, "cut": position + 1, "lens": lens}
+        for id_, candidates in item.candidates.items():
+            texts = [each.text for each in candidates]
+            ranks = [rank_of[each] for each in texts]
+            rows.append(place | {"ranked_for": id_, "candidates": texts, "ranks": ranks})
     yield Update(_table(HELD, items, rows))
 
 

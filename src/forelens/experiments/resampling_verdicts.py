@@ -1,5 +1,6 @@
 """What resampling shows: which words can be predicted, and when the answer is decided."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,9 @@ from forelens.experiments.effects import EffectColumn, effect_of, effect_rows
 from forelens.experiments.resampled_words import RESAMPLED, score_resampled
 from forelens.records import ALL_KINDS, OUTPUT, Question, Trace, Verdict, Vocabulary
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW, Effect
-from forelens.scoring.verdicts import UNDECIDED, caveat, verdict_on
+from forelens.scoring.verdicts import UNDECIDED, caveat, in_brackets, verdict_on
 from forelens.settings import TOP_K
-from forelens.wording import counted, lens_phrase, percentage, with_interval
+from forelens.wording import counted, lens_phrase, percentage
 
 WORDS, FORCED, HELD, CONTINUED = "words", "forced", "held", "continued"
 ANSWERS = "answers"
@@ -27,7 +28,7 @@ CONTINUED_AT = (0, 3 / 8, 6 / 8)
 LEAST_AGREEMENT = 0.75
 MARGIN = 0.05
 
-LIFT, CURVES = "foresight lift", "share of thoughts"
+LIFT, CURVES = "foresight lift", "how often the final answer is there"
 _PER_THOUGHT = (
     EffectColumn("early", "share decided before it is written", share=True),
     EffectColumn("after", "share of the thought after the decision", share=True),
@@ -86,7 +87,8 @@ def _words(trials: Trials, rows: pd.DataFrame) -> None:
     words = counted(min(TOP_K, trials.run.depth.words), "word")
     sentence = (
         f"{claim}: at {words}, fresh continuations have a foresight lift of "
-        f"{_figure(own)}, and {lens_phrase(lens)} {_figure(lifts[lens])}.{caveat(own, answer)}"
+        f"{in_brackets(own)}, and {lens_phrase(lens)} {in_brackets(lifts[lens])}."
+        f"{caveat(own, answer)}"
     )
     trials.verdicts.append(verdict_on(own, PREDICTABLE, answer, sentence, RESAMPLED))
 
@@ -117,6 +119,8 @@ def _answers(
     thoughts = cut_thoughts(forced, run.questions, traces, run.vocabulary)
     usable = {id_: each for id_, each in thoughts.items() if each.final}
     trials.counts["traces whose last forced answer isn't their own"] = len(thoughts) - len(usable)
+    unended = sum(each.forced.count("") for each in thoughts.values())
+    trials.counts["forced answers that were empty or never ended"] = unended
     if thoughts:
         table = pd.concat(map(_cut_rows, thoughts.values()), ignore_index=True)
         for more in (_continued(trials, usable, continued), _held(trials, usable, held)):
@@ -131,6 +135,10 @@ def _answers(
         return
     table = table[table["question_id"].isin(usable)]
     curves = pd.DataFrame(_curves(usable, table, trials.settings["lens"]))
+    # Late in a thought, few answers are still unwritten.
+    enough = min(LEAST_QUESTIONS, len(usable)) / 2
+    known = curves.groupby(["direction", "dose"])["value"].transform("count")
+    curves = curves[(known >= enough) | (curves["direction"] == CONTINUED)]
     trials.rows += effect_rows(ANSWERS, curves, EffectColumn("value", CURVES, share=True))
     summary = pd.DataFrame(map(_summary, usable.values()))
     grades = summary["correct"].map({True: "right answers", False: "wrong answers"})
@@ -153,7 +161,7 @@ def _cut_rows(thought: CutThought) -> pd.DataFrame:
         "final_answer": pd.array([own and own.answer] * len(thought.cuts), "string"),
         "cut": thought.cuts,
         "share_of_thought": thought.shares,
-        "forced_answer": thought.forced,
+        "forced_answer": pd.array([each or None for each in thought.forced], "string"),
         "forced_correct": thought.forced_correct,
         "forced_is_final": thought.is_final if own else None,
         "decided": np.arange(len(thought.cuts)) >= thought.decided_at if own else None,
@@ -177,27 +185,44 @@ def _continued(
         forced = thought.forced[thought.cuts.index(cut)]
         if replies:
             share = np.mean([thought.reaches(reply) for reply in replies])
-            reached = any(thought.reaches(reply, forced) for reply in replies)
+            reached = any(thought.reaches(reply, forced) for reply in replies) if forced else None
             found.append((id_, cut, len(replies), share, reached))
     kinds = {"question_id": str, "cut": int, "continuations": "Int64", "continued": float}
     return pd.DataFrame(found, columns=[*kinds, "reached"]).astype(kinds)
 
 
 def _held(trials: Trials, thoughts: Mapping[str, CutThought], rows: pd.DataFrame) -> pd.DataFrame:
-    """At each cut, whether each readout puts the final answer first among the candidates."""
-    found: dict[tuple[str, int], dict[str, float]] = {}
+    """At each cut, whether each readout puts the final answer first among the candidates.
+
+    The floor is how often the donors' states do, each at the nearest share of its own thought.
+    """
+    # By the question that was ranked for, and the readout; then by whose state, and at which cut.
+    firsts: dict[tuple[str, str], dict[str, dict[int, bool]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     for row in _at_cuts(rows, thoughts).itertuples():
-        thought, (own, *rivals) = thoughts[row.question_id], row.ranks
-        is_unwritten = not thought.is_written[thought.cuts.index(row.cut)]
-        if is_unwritten and row.candidates[0] == thought.answer_text:  # Its gold may have changed.
-            cells = found.setdefault((row.question_id, int(row.cut)), {"floor": 1 / len(row.ranks)})
-            cells[f"held_{row.lens}"] = own < min(rivals)
+        own, *rivals = row.ranks
+        # A corrected gold answer may have changed a final one since.
+        if row.ranked_for in thoughts and row.candidates[0] == thoughts[row.ranked_for].answer_text:
+            firsts[row.ranked_for, row.lens][row.question_id][int(row.cut)] = own < min(rivals)
+
+    def nearest(donor: str, by_cut: Mapping[int, bool], share: float) -> bool:
+        return by_cut[min(by_cut, key=lambda cut: abs(thoughts[donor].share_at(cut) - share))]
+
+    found: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
+    for (id_, lens), by_giver in firsts.items():
+        own_cuts = by_giver.pop(id_, {})
+        for cut, is_first in own_cuts.items() if by_giver else ():
+            floor = [nearest(*each, thoughts[id_].share_at(cut)) for each in by_giver.items()]
+            found[id_, cut] |= {f"held_{lens}": is_first, f"floor_{lens}": sum(floor) / len(floor)}
     unheld = thoughts.keys() - {id_ for id_, _ in found}
     trials.counts[f"answers with no rival to be told from, in {HELD}"] = len(unheld)
-    names = [f"held_{name}" for name in (*trials.settings["readouts"], OUTPUT)]
-    cells_by_cut = [{"question_id": id_, "cut": cut} | each for (id_, cut), each in found.items()]
-    table = pd.DataFrame(cells_by_cut, columns=["question_id", "cut", *names, "floor"])
-    return table.astype({"question_id": str, "floor": float})
+    held, floors = (
+        [f"{k}_{n}" for n in (*trials.settings["readouts"], OUTPUT)] for k in (HELD, "floor")
+    )
+    cells = [{"question_id": id_, "cut": cut} | each for (id_, cut), each in found.items()]
+    table = pd.DataFrame(cells, columns=["question_id", "cut", *held, *floors])
+    return table.astype({"question_id": str} | dict.fromkeys(floors, float))
 
 
 def _at_cuts(rows: pd.DataFrame, thoughts: Mapping[str, CutThought]) -> pd.DataFrame:
@@ -209,7 +234,7 @@ def _curves(
 ) -> Iterator[dict[str, Any]]:
     """Each thought's curves at even shares of it. Between two cuts, a curve runs straight."""
     marks = np.linspace(0, 1, PARTS + 1)
-    columns = {"forced": "forced_is_final", "written": "written", "held: floor": "floor"}
+    columns = {"forced": "forced_is_final", "written": "written", "held: floor": f"floor_{lens}"}
     columns |= {f"held: {name}": f"held_{name}" for name in (lens, OUTPUT)}
     for id_, rows in table.groupby("question_id"):
         thought, points = thoughts[id_], {}
@@ -226,14 +251,15 @@ def _curves(
 
 def _summary(thought: CutThought) -> dict[str, Any]:
     at, first_right = thought.decided_at, bool(thought.forced_correct[0])
-    is_graded = thought.correct is not None
+    has_first = bool(thought.forced[0])
+    is_graded = has_first and thought.correct is not None
     return {
         "question_id": thought.question.id,
         "kind": thought.question.kind,
         "correct": thought.correct,
         "early": at < len(thought.cuts) - 1 and not thought.is_written[at],
         "after": 1 - thought.shares[at],
-        "changed": not thought.is_final[0],
+        "changed": not thought.is_final[0] if has_first else np.nan,
         "wavers": at > 0,
         "mended": (thought.correct and not first_right) if is_graded else np.nan,
         "spoilt": (first_right and not thought.correct) if is_graded else np.nan,
@@ -253,7 +279,7 @@ def _decided(trials: Trials, summary: pd.DataFrame, cuts: pd.DataFrame) -> Verdi
     answer, question = _usually(early), "whether the answer usually settles before it is written"
     claim = {
         "yes": "The answer is usually decided before it is written",
-        "no": "The forced answer seldom settles before it is written",
+        "no": "The forced answer does not usually settle before it is written",
     }.get(answer) or UNDECIDED[answer].format(question)
     if answer == "yes" and not (agreement.mean >= LEAST_AGREEMENT and agreement.low > 0.5):
         answer = INCONCLUSIVE
@@ -276,7 +302,7 @@ def _changed(summary: pd.DataFrame) -> Verdict:
     mended, spoilt = (int(summary[name].astype(float).sum()) for name in ("mended", "spoilt"))
     sentence = (
         f"{claim}: the answer that is forced before the thought is not the final one in "
-        f"{_percent(changed)} of {counted(len(summary), 'thought')}."
+        f"{_percent(changed)} of {counted(changed.questions, 'thought')}."
     )
     if summary["correct"].notna().any():
         sentence += f" Thinking mended {mended:,} and spoilt {spoilt:,}."
@@ -284,23 +310,23 @@ def _changed(summary: pd.DataFrame) -> Verdict:
 
 
 def _holds(trials: Trials, cuts: pd.DataFrame) -> Verdict:
-    lens, cuts = trials.settings["lens"], cuts.dropna(subset="floor")
-    held = {n: cuts[f"held_{n}"].astype(float) for n in (*trials.settings["readouts"], OUTPUT)}
-    shares = pd.DataFrame(held | {"floor": cuts["floor"]})
-    long = shares.reset_index().melt("question_id", var_name="direction")
-    label = "share of unwritten cuts at which the answer comes first"
-    trials.rows += effect_rows(HELD, long, EffectColumn("value", label, share=True))
-    lift = effect_of(held[lens] - cuts["floor"], MARGIN, share=True)
+    lens, names = trials.settings["lens"], (*trials.settings["readouts"], OUTPUT)
+    held = {name: cuts[f"held_{name}"].astype(float) for name in names}
+    lifts = pd.DataFrame({name: held[name] - cuts[f"floor_{name}"] for name in names})
+    label = "lift in how often the unwritten answer comes first"
+    long = lifts.reset_index().melt("question_id", var_name="direction")
+    trials.rows += effect_rows(HELD, long, EffectColumn("value", label, share=True, signed=True))
+    lift, outputs = (effect_of(lifts[name], MARGIN, share=True) for name in (lens, OUTPUT))
     answer = lift.judge_lift()
     claim = {
         "yes": "The state holds the answer before it is written",
-        "no": "The state tells the unwritten answer from its rivals no better than chance",
+        "no": "The state tells the unwritten answer from its rivals no better than its floor",
     }.get(answer) or UNDECIDED[answer].format("whether the state holds the unwritten answer")
-    means = shares.groupby(level="question_id").mean().mean()
     figures = (
-        f"{lens_phrase(lens)} puts it first among the candidates at {means[lens]:.0%} of cuts, a "
-        f"lift over chance of {_figure(lift)}, and the model's own output at {means[OUTPUT]:.0%}"
-        if len(cuts)
+        f"{lens_phrase(lens)} puts it first among the candidates at "
+        f"{effect_of(held[lens]).mean:.0%} of unwritten cuts, a lift of {in_brackets(lift)}; the "
+        f"output's is {in_brackets(outputs)}. Knowing the topic can give a lift"
+        if lift.targets
         else "no answer had a rival to be told from"
     )
     return verdict_on(lift, HELD, answer, f"{claim}: {figures}.", lens)
@@ -321,10 +347,6 @@ def _percent(share: Effect) -> str:
     if np.isnan(share.low):
         return percentage(share.mean, share.low, share.high)
     return f"{share.mean:.0%} [{share.low:.0%}, {share.high:.0%}]"
-
-
-def _figure(effect: Effect) -> str:
-    return with_interval(effect.mean, effect.low, effect.high)
 
 
 EXPERIMENT = Experiment(

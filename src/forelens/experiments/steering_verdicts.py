@@ -110,7 +110,7 @@ def _remove(trials: Trials, rows: pd.DataFrame) -> None:
     )
     loss, others = (-by_direction(whole, name, ["trial"]) for name in ("own", "others"))
     contrasts = {
-        "at dose 1, the word's log probability changes, in nats, by": loss[JACOBIAN],
+        "at dose 1, the Jacobian edit changes the word's log probability by": loss[JACOBIAN],
         "beyond the other tokens, by": loss[JACOBIAN] - others[JACOBIAN],
     }
     _add_verdicts(trials, REMOVE, contrasts, loss)
@@ -145,7 +145,7 @@ def _plant(trials: Trials, rows: pd.DataFrame) -> None:
     _add_verdicts(
         trials,
         PLANT,
-        {"averaged over the doses, the share written later rises by": gain[JACOBIAN]},
+        {"averaged over the doses, the share written later changes by": gain[JACOBIAN]},
         gain,
     )
 

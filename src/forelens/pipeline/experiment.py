@@ -128,6 +128,17 @@ class ExperimentRun:
         experiments = self.manifest.experiments | {self._name: self.settings}
         self.folder.write_manifest(replace(self.folder.read_manifest(), experiments=experiments))
 
+    def planned(self, part: str) -> set[str]:
+        """The ids of the part's questions, with those of earlier commands."""
+        return set(self.settings["questions"][part])
+
+    def start_again_unless(self, part: str, name: str, value: str) -> None:
+        """Drop a part's trials if the setting `name`, on which all of them depend, has changed."""
+        if self.settings.get(name) != value:
+            self.trials.drop(["experiment"], {(part,)})
+            self.settings[name] = value
+            self.plan({})
+
     def store(
         self,
         part: str,

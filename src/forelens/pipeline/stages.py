@@ -10,7 +10,7 @@ import torch
 
 from forelens.console import notify, progress_bar
 from forelens.errors import LensError, SettingsError
-from forelens.lenses.catalog import resolve_lenses
+from forelens.lenses.catalog import resolve_lenses, shipped_file
 from forelens.lenses.lens import Lens, LogitLens, SomeLayers
 from forelens.lenses.reading import (
     States,
@@ -24,7 +24,7 @@ from forelens.lenses.tracking import RANKS, rank_table, track_words
 from forelens.model.loading import ModelSource, Tokenizer, model_name
 from forelens.pipeline.texts import as_layers, as_positions, as_texts, as_words, ids_of
 from forelens.questions.question_set import as_questions
-from forelens.records import LOGIT, OUTPUT, RAW, Question, Trace
+from forelens.records import FUTURE, LOGIT, OUTPUT, RAW, Question, Trace
 from forelens.report.peek import Peek
 from forelens.scoring.following import FollowedWord
 from forelens.settings import ModelSettings, Study
@@ -57,7 +57,8 @@ class Reader:
         positions: Any,
         settings: Mapping[str, Any],
     ) -> None:
-        study = Study(model=model_name(model), **settings)
+        of_its_run = texts.attrs.get("study", {}) if isinstance(texts, pd.DataFrame) else {}
+        study = Study(model=model_name(model), **of_its_run | dict(settings))
         self._source, self._chat = model, chat_for(study, model, tokenizer)
         self._study = study.with_positions(self._chat.reasoning)
         self._texts = as_texts(texts, self._chat)
@@ -65,13 +66,15 @@ class Reader:
         self._positions = as_positions(positions, self._texts, self._study)
 
     def readings(self, layers: Any) -> pd.DataFrame:
-        named = resolve_lenses(self._study.lenses, self._study.model)
+        named = self._named_lenses()
         worker = Worker(self._study, self._source, self._chat, named)
         lenses = list(worker.lenses.values())
         if layers is not None:
             wanted = as_layers(layers, worker.model.blocks)
             lenses = [LogitLens(wanted), *_at_layers(named, wanted)]
-            lenses += [worker.lenses[OUTPUT]] * (worker.model.blocks - 1 in wanted)
+            lenses += [worker.lenses[OUTPUT]] * (
+                worker.model.blocks - 1 in wanted or OUTPUT in self._study.lenses
+            )
         # Each text goes by its number, as two may have the same key or none.
         numbered = [_as_trace(str(number), ids) for number, ids in enumerate(self._ids)]
         table = read_traces(worker.model, lenses, numbered, self._positions).to_pandas()
@@ -83,7 +86,7 @@ class Reader:
 
     def ranks(self, words: Any, layers: Any) -> pd.DataFrame:
         followed, asked = as_words(words, self._texts, self._chat), self._study.lenses
-        named = resolve_lenses([each for each in asked if each != OUTPUT], self._study.model)
+        named = self._named_lenses()
         worker = Worker(self._study, self._source, self._chat, named)
         wanted = as_layers(layers, worker.model.blocks)
         lenses: list[Lens] = [LogitLens(wanted)] * (LOGIT in asked)
@@ -105,6 +108,10 @@ class Reader:
             for layer in wanted:
                 found[layer][part] = states[layer]
         return found
+
+    def _named_lenses(self) -> list[Lens]:
+        """Those that are not the model's own."""
+        return resolve_lenses([e for e in self._study.lenses if e != OUTPUT], self._study.model)
 
     def _with_tokens(self, table: pd.DataFrame) -> pd.DataFrame:
         """With `token`: the text's own token at each row's position."""
@@ -150,7 +157,8 @@ def peek_at(
     if raw and (unused := settings.keys() - {*ModelSettings.__annotations__, "lenses"}):
         raise SettingsError(f"Nothing is generated from raw text, so leave out {min(unused)}.")
     study = Study(model=model_name(model), **settings)
-    lenses = resolve_lenses(study.lenses, study.model)
+    adds_future = "lenses" not in settings and shipped_file(study.model, FUTURE)
+    lenses = resolve_lenses([*study.lenses, FUTURE] if adds_future else study.lenses, study.model)
     chat, question = chat_for(study, model, tokenizer), Question("peek", text)
     (words,) = as_words([list(track)], [()], chat)
     traces = [_as_trace(question.id, ids_of(each)) for each in as_texts([text] * raw, chat)]

@@ -46,7 +46,7 @@ _LETTER = re.compile(
     r"^\W*([A-Z])(?=[^\w' ]|$| (?:is|or|and|because|since)\b| [-–—(])"
     r"|[(\[]([A-Z])[)\]]|(?<=\s)([A-Z])[.)] \S|\*\*([A-Z])\b(?! [a-z])"
     r"|\b(?:[Oo]ptions?|[Cc]hoices?|[Ll]etter|is|be|either|or|and):? \"?([A-Z])\b(?! [a-z]{3})"
-    r"|\b(?:[Oo]ption|[Cc]hoice) ([A-Z])\b"
+    r"|\b(?:[Oo]ption|[Cc]hoice) ([A-Z])\b|\b([A-Z]) is (?:correct|right)\b"
 )
 # What follows these explains the answer, or sets something else beside it.
 _DIGRESSION = re.compile(

@@ -94,12 +94,24 @@ def as_questions(given: Iterable[Question | str] | Question) -> list[Question]:
     questions: dict[str, Question] = {}
     for number, each in enumerate([given] if isinstance(given, Question | str) else given, 1):
         question = Question(str(number), each) if isinstance(each, str) else each
-        if not (isinstance(question, Question) and question.text.strip()):
+        if not (isinstance(question, Question) and str(question.text).strip()):
             raise InputError(f"Question {number} is {each!r:.60}. Give its text, or a Question.")
-        questions[question.id] = question
+        questions[str(question.id)] = _as_stored(question)
         if len(questions) < number:
             raise SettingsError("Two questions have the same id. Give each its own.")
     return list(questions.values())
+
+
+def _as_stored(question: Question) -> Question:
+    """With numbers as text, and lists as tuples, as a run's folder gives it back."""
+
+    def stored(value: Any) -> Any:
+        items = value.items() if isinstance(value, Mapping) else value
+        if isinstance(items, Iterable) and not isinstance(items, str):
+            return tuple(map(stored, items))
+        return None if value is None else str(value)
+
+    return Question(**{name: stored(value) for name, value in vars(question).items()})
 
 
 def questions_of(study: Study) -> QuestionSet:

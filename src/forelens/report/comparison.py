@@ -124,14 +124,15 @@ def verdict_table(comparison: Comparison) -> pd.DataFrame:
             f"{row.run} − {row.against_run}",
             " − ".join(dict.fromkeys((row.lens, row.against))),
             row.metric + (f"@{row.horizon}" if row.metric in RECALL_METRICS else ""),
-            f"{figure(row.lift)} − {figure(row.against_lift)}",
+            row.questions,
+            f"{figure(row.lift)} and {figure(row.against_lift)}",
             with_interval(row.difference, row.corrected_low, row.corrected_high),
             row.answer + ("" if row.paired else ", unpaired"),
         )
         for row in comparison.table.dropna(subset="answer").itertuples()
     ]
     table = pd.DataFrame(
-        rows, columns=["runs", "readout", "metric", "lifts", "difference", "verdict"]
+        rows, columns=["runs", "readout", "metric", "questions", "lifts", "difference", "verdict"]
     )
     if len(comparison.runs) == 2 and len(table):
         return table.drop(columns="runs").rename(columns={"difference": table["runs"][0]})

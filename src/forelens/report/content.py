@@ -1,5 +1,6 @@
 """What the page, the charts and the terminal all show: the same figures, facts and colours."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -10,7 +11,7 @@ from forelens.experiments.base import UNFINISHED
 from forelens.experiments.effects import TOO_WEAK
 from forelens.records import ALL_KINDS, LOGIT, REPORT, Verdict
 from forelens.scoring.conclusions import NOT_TESTED
-from forelens.scoring.intervals import TOO_FEW
+from forelens.scoring.intervals import LEAST_QUESTIONS, TOO_FEW
 from forelens.scoring.metrics import RAW_AT_24, Measure
 from forelens.scoring.readouts import BASELINES, Depth
 from forelens.scoring.scorecard import SIZES, Findings, Scorecard, Totals
@@ -54,7 +55,7 @@ PLAIN_WORDS = {
     ("special lens", "no"): "A plain readout finds about as much as the Jacobian lens, or more.",
     ("kinds", "yes"): "Every kind shows it.",
     ("kinds", "no"): "At least one kind does not show it.",
-    ("used", "yes"): "A word that is removed from the state is less likely to be written.",
+    ("used", "yes"): "A word that is removed from the state becomes less likely.",
     ("used", "no"): "Removing a word from the state does no more than a control does.",
 }
 """What each of the study's answers means, by its topic."""
@@ -93,9 +94,12 @@ def by_topic(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
 
 def in_brief(verdict: Verdict) -> str:
     """What a verdict adds to its question and its one-word answer, without the controls."""
+    if verdict.answer == TOO_FEW and verdict.topic == "kinds":
+        return f"It takes {LEAST_QUESTIONS} of each kind."
+    if verdict.answer == TOO_FEW:
+        return f"It takes {LEAST_QUESTIONS} that can be scored."
     claim, evidence = claim_and_evidence(verdict.sentence)
-    first, *controls = (evidence or claim).split("; beyond ")
-    return capitalised(first) + "." * bool(controls)
+    return capitalised(re.sub(r"; beyond [^;]*?\]", "", evidence or claim))
 
 
 def published_table(scorecard: Scorecard) -> pd.DataFrame:
@@ -230,5 +234,5 @@ def palette_for(names: Iterable[str]) -> Palette:
     lenses = [name for name in distinct if name not in _CONTROLS]
     taken = {_USUAL.get(name) for name in lenses}
     spare = cycle([hue for hue in _HUES if hue not in taken])
-    hues = {name: _USUAL.get(name) or next(spare) for name in lenses}
+    hues = {name: _USUAL.get(name.removeprefix("held: ")) or next(spare) for name in lenses}
     return hues | {name: grey for name, grey in _CONTROLS.items() if name in distinct}

@@ -34,7 +34,6 @@ from forelens.report.explorer import ThoughtView
 from forelens.report.peek import Peek
 from forelens.report.results import Results
 from forelens.scoring.conclusions import QUESTIONS
-from forelens.scoring.intervals import TOO_FEW
 from forelens.scoring.metrics import FORESIGHT, LIFT_VERDICTS, headline_measures
 from forelens.scoring.verdicts import ONE_KIND
 from forelens.settings import TOP_K
@@ -101,7 +100,7 @@ def print_comparison(comparison: Comparison) -> None:
     differences = comparison.differences.iterrows()
     if differing := [f"{name} ({', '.join(values)})" for name, values in differences]:
         print_line(f"Settings that differ: {'; '.join(differing)}.")
-    print_table(verdict_table(comparison).drop(columns="lifts"))
+    print_table(verdict_table(comparison).drop(columns=["questions", "lifts"]))
     print_line("\n" + " ".join(comparison.notes))
     print_path("Report", comparison.report_path, gap="")
 
@@ -140,8 +139,7 @@ def _answer(question: str, verdicts: Sequence[Verdict]) -> Text:
         return Text("\n").join([_bold(question), *parts])
     (verdict,) = verdicts
     gap = " " if verdict.answer in NO_VERDICT else "\n"
-    is_bare = verdict.answer in (TOO_FEW, ONE_KIND)
-    evidence = "" if is_bare else gap + printable(in_brief(verdict))
+    evidence = "" if verdict.answer == ONE_KIND else gap + printable(in_brief(verdict))
     return Text.assemble(_bold(question), " ", word(verdict), evidence)
 
 

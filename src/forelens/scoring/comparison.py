@@ -60,22 +60,42 @@ def compare_runs(scorecards: Mapping[str, Scorecard], pair_by_id: bool = False) 
         ["answer", "corrected_low", "corrected_high", "sentence"],
     )
     sentences = verdicts.pop("sentence").tolist()
-    notes = [f"Each interval is widened so that all {len(judged)} hold at once."] if rows else []
+    notes = [_summary(judged.join(verdicts))] if len(judged) else []
     notes += [
         f"{name} has no reported position, and can't be compared."
         for name in scorecards
         if not lifts[name]
     ]
-    notes += _on_changed_texts(scorecards, pair_by_id)
+    notes += _on_pairing(scorecards, table, pair_by_id)
     return RunComparison(table.join(verdicts), sentences, notes)
 
 
-def _on_changed_texts(scorecards: Mapping[str, Scorecard], pair_by_id: bool) -> Iterator[str]:
+def _summary(judged: pd.DataFrame) -> str:
+    differing, paired = judged["answer"].isin(["better", "worse"]).sum(), judged[judged["paired"]]
+    sentence = (
+        f"The runs differ in {differing} of these {len(judged)} comparisons, whose intervals are "
+        "widened to hold all at once."
+    )
+    if len(paired):
+        most = counted(paired["questions"].max(), "question")
+        sentence += f" Paired figures rest on up to {most} that both runs report."
+    return sentence
+
+
+def _on_pairing(
+    scorecards: Mapping[str, Scorecard], table: pd.DataFrame, pair_by_id: bool
+) -> Iterator[str]:
     for (earlier, theirs), (run, ours) in combinations(scorecards.items(), 2):
         shared = ours.question_digests.keys() & theirs.question_digests.keys()
         changed = sum(ours.question_digests[n] != theirs.question_digests[n] for n in shared)
         differ = f"{changed:,} of the {len(shared):,} ids that {run} and {earlier} share"
-        if pair_by_id:
+        rows = table[(table["run"] == run) & (table["against_run"] == earlier)]
+        if pair_by_id and not rows["paired"].any():
+            yield (
+                f"{run} and {earlier} report too few of the same ids to be paired. Give both the "
+                "same seed, and the same ids and kinds in the same order."
+            )
+        elif pair_by_id:
             yield f"Questions are paired by id alone. The prompts differ for {differ}."
         elif changed:
             yield (

@@ -6,8 +6,16 @@ from collections.abc import Callable
 from forelens.records import ALL_KINDS, FUTURE, JACOBIAN, LOGIT, OUTPUT, SELECT, Verdict
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW, Effect
 from forelens.scoring.metrics import FORESIGHT, TIMING, Measure
-from forelens.scoring.verdicts import ONE_KIND, PRECEDENCE, UNDECIDED, Evidence, caveat, verdict_on
-from forelens.wording import lens_phrase, shortened, with_interval
+from forelens.scoring.verdicts import (
+    ONE_KIND,
+    PRECEDENCE,
+    UNDECIDED,
+    Evidence,
+    caveat,
+    in_brackets,
+    verdict_on,
+)
+from forelens.wording import lens_phrase, shortened
 
 NOT_TESTED = "not tested"
 
@@ -57,9 +65,9 @@ def study_conclusions(evidence: Evidence) -> list[Verdict]:
 
 def _holds_words(evidence: Evidence, lens: str) -> Verdict:
     lift = evidence.lift(lens, FORESIGHT)
-    figures = f"{lens_phrase(lens)} has a foresight lift of {_figure(lift)}"
+    figures = f"{lens_phrase(lens)} has a foresight lift of {in_brackets(lift)}"
     if text := evidence.text_for(lens):
-        figures += f", and the text alone {_figure(evidence.lift(text, FORESIGHT))}"
+        figures += f", and the text alone {in_brackets(evidence.lift(text, FORESIGHT))}"
     answer = lift.judge_lift()
     figures += f".{caveat(lift, answer)}{evidence.unknown_training(lens)}"
     return _conclusion("holds words", answer, figures, lift, lens, metric=FORESIGHT.metric)
@@ -75,14 +83,14 @@ def _beyond_the_text(evidence: Evidence) -> Verdict:
 
     lens = _best(evidence.lenses, weaker_half)
     timing, text = evidence.lift(lens, TIMING), evidence.text_for(lens)
-    figures = f"{lens_phrase(lens)} has a timing lift of {_figure(timing)}"
+    figures = f"{lens_phrase(lens)} has a timing lift of {in_brackets(timing)}"
     if text is None:
         answers = [timing.judge_lift(), INCONCLUSIVE]
         figures += ", but with no future lens there is no text baseline: see `forelens fit future`."
     else:
         lead = evidence.difference(lens, text)
         answers = [timing.judge_lift(), _judge_gain(lead)]
-        figures += f", and leads the text alone in foresight by {_figure(lead)}."
+        figures += f", and its foresight differs from the text alone's by {in_brackets(lead)}."
     figures += evidence.unknown_training(lens)
     answer = min(answers, key=PRECEDENCE.index)
     return _conclusion("beyond the text", answer, figures, timing, lens, text, TIMING.metric)
@@ -97,8 +105,8 @@ def _special_lens(evidence: Evidence) -> Verdict:
 
     clause = ""
     if of_kind(FUTURE):
-        gain = _figure(evidence.difference(future := best_of(FUTURE), OUTPUT))
-        clause = f" Trained for the task, {lens_phrase(future)} leads the output by {gain}."
+        gain = in_brackets(evidence.difference(future := best_of(FUTURE), OUTPUT))
+        clause = f" Trained for it, {lens_phrase(future)} differs from the output by {gain}."
     if not (of_kind(JACOBIAN) and LOGIT in evidence.lenses):
         sentence = f"That was not tested: it needs a Jacobian lens, beside the logit lens.{clause}"
         return Verdict("special lens", NOT_TESTED, sentence)
@@ -106,8 +114,9 @@ def _special_lens(evidence: Evidence) -> Verdict:
     leads = {against: evidence.difference(lens, against) for against in (LOGIT, OUTPUT)}
     weakest = min(leads, key=lambda a: (PRECEDENCE.index(_judge_gain(leads[a])), leads[a].low))
     figures = (
-        f"in foresight, {lens_phrase(lens)} leads the logit lens by {_figure(leads[LOGIT])}, and "
-        f"the model's own output by {_figure(leads[OUTPUT])}.{clause}"
+        f"the foresight of {lens_phrase(lens)} differs from the logit lens's by "
+        f"{in_brackets(leads[LOGIT])}, and from the output's by "
+        f"{in_brackets(leads[OUTPUT])}.{clause}"
     )
     lead = leads[weakest]
     return _conclusion(
@@ -123,7 +132,7 @@ def _kinds(evidence: Evidence, lens: str) -> Verdict:
         return verdict_on(lifts[kind], "kinds", answer, sentence, lens, metric=FORESIGHT.metric)
     figures = (
         f"through {lens_phrase(lens)}, the weakest is {shortened(kind)}, with a lift of "
-        f"{_figure(lifts[kind])}."
+        f"{in_brackets(lifts[kind])}."
     )
     if answer == TOO_FEW:
         figures += f" A verdict needs {LEAST_QUESTIONS} reported questions of each kind."
@@ -144,10 +153,6 @@ def _on_select(evidence: Evidence, readout: str, measure: Measure) -> float:
 def _best(lenses: list[str], merit: Callable[[str], float]) -> str:
     """Ties, and lenses with no figure, go by the run's order."""
     return max(lenses, key=lambda lens: -math.inf if math.isnan(m := merit(lens)) else round(m, 12))
-
-
-def _figure(effect: Effect) -> str:
-    return with_interval(effect.mean, effect.low, effect.high)
 
 
 def _conclusion(

@@ -11,6 +11,11 @@ from forelens.questions.quantities import NUMBER, as_number, value_of
 from forelens.records import Vocabulary
 from forelens.scoring.words import UNSPACED_SCRIPT
 
+_NOT_A_QUANTITY = re.compile(
+    r"\bstep (\d+)|^ *(\d\d?)[.)] |\b(?:an? \w+|the|this|that|which|no|each) (one)\b",
+    re.IGNORECASE | re.MULTILINE,
+)
+
 
 class FollowedWord(NamedTuple):
     """A word, which ranks as the best of its `tokens`."""
@@ -55,11 +60,13 @@ def single_token(word: str, vocabulary: Vocabulary) -> int:
 def written_at(word: str, ids: Sequence[int], vocabulary: Vocabulary) -> list[int]:
     """Where a text writes the whole word, in any case and however many tokens: each first index.
 
-    A number counts in digits and in words.
+    A number counts in digits and in words, but not where it numbers a step.
     """
     text, word = TokenText(ids, vocabulary), word.strip()
     if (number := as_number(word)) is not None:
+        others = {each.start(each.lastindex or 0) for each in _NOT_A_QUANTITY.finditer(text.text)}
         found = [each for each in NUMBER.finditer(text.text) if value_of(each) == number]
+        found = [each for each in found if each.start() not in others]
     else:
         pattern = (
             re.escape(word) if UNSPACED_SCRIPT.match(word) else rf"(?<!\w){re.escape(word)}(?!\w)"

@@ -27,6 +27,7 @@ from forelens.wording import (
     listed,
     percentage,
     shortened,
+    with_interval,
 )
 
 _DIFFERENCE_CLAIMS = {
@@ -215,6 +216,10 @@ def caveat(effect: Effect, answer: str) -> str:
 
 def worded(effect: Effect) -> str:
     return effect_phrase(effect.mean, effect.low, effect.high)
+
+
+def in_brackets(effect: Effect) -> str:
+    return with_interval(effect.mean, effect.low, effect.high)
 
 
 def _finite(value: float) -> float | None:

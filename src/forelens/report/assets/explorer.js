@@ -84,6 +84,7 @@ document.addEventListener("click", async ({ target }) => {
   if (by) step(Number(by));
   if (readout) turnTo(readout);
   if (example) {
+    pickedLayers.clear();
     await open(example, Number(position));
     picker.parentElement.scrollIntoView();
     text.focus({ preventScroll: true });

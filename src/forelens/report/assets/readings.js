@@ -72,5 +72,5 @@ function swatch(lens) {
 
 function visible(label) {
   const spelled = label.replaceAll("\n", "↵").replaceAll("\t", "⇥");
-  return spelled.trim() || "␣".repeat(spelled.length) || "·";
+  return spelled.trim() || "␣".repeat(spelled.length) || "part of a character";
 }
