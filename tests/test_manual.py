@@ -23,7 +23,7 @@ from tests.support.tiny_models import save_tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B")
+MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM3-3B", "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B")
 WORDS = ("Japan", "France", "Italy", "Rome")
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 QUESTIONS = fl.load_questions().questions
@@ -89,9 +89,9 @@ def examples(page):
 
 
 def commands(block):
-    """A cluster has tests of its own, so `--ray` is left out."""
+    """A cluster has tests of its own, and a tiny model few layers, so those flags are left out."""
     for line in block.replace("\\\n", " ").splitlines():
-        words = shlex.split(re.sub(r"--ray \S+", "", line), comments=True)
+        words = shlex.split(re.sub(r"--(ray|layers) \S+", "", line), comments=True)
         if words and Path(words[0]).name == "forelens":
             yield words[1:]
 

@@ -23,7 +23,7 @@ from forelens.experiments.readability import EARLY, READABILITY, add_readability
 from forelens.questions.grading import grade
 from forelens.records import JACOBIAN, LOGIT, Question, Verdict, Vocabulary
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW
-from forelens.scoring.verdicts import verdict_on, worded
+from forelens.scoring.verdicts import in_brackets, verdict_on
 from forelens.wording import counted, listed
 
 THINKING = "thinking"
@@ -123,7 +123,7 @@ def _accuracy(trials: Trials, rows: pd.DataFrame) -> None:
     sentence = (
         f"{_ACCURACY_CLAIMS[answer]}: of {counted(len(right), 'question')} graded in both modes, "
         f"it answers {right[True].sum():.0f} rightly with it and {right[False].sum():.0f} without, "
-        f"a difference in share of {worded(gain)}."
+        f"a difference in share of {in_brackets(gain)}."
     )
     trials.verdicts.append(verdict_on(gain, "accuracy", answer, sentence))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import pandas as pd
 
 from forelens.experiments.base import experiment
@@ -21,6 +22,8 @@ from forelens.scoring.readouts import BASELINES, NULL_BASELINES
 from forelens.scoring.scorecard import Scorecard
 from forelens.settings import FORESIGHT_LAGS
 from forelens.wording import capitalised, counted, figure, lift_phrase
+
+MOST_CURVES_WITH_INTERVALS = 4
 
 LIFT = Axis("lift over the floor")
 _RECALL = Axis("share of positions", share=True)
@@ -150,10 +153,14 @@ def experiment_charts(scorecard: Scorecard) -> Iterator[Chart]:
         ):
             rows = noted(rows.assign(series=rows[record.series].replace("", NONE)), signed=False)
             palette = palette_for([*scorecard.chosen_layers, *rows["series"]])
-            about = f"On up to {counted(rows['questions'].max(), 'question')}, with 95% intervals."
+            is_curve = rows.groupby("series")[record.along].nunique().max() > 1
+            is_crowded = is_curve and rows["series"].nunique() > MOST_CURVES_WITH_INTERVALS
+            about = f"On up to {counted(rows['questions'].max(), 'question')}"
+            about += "." if is_crowded else ", with 95% intervals."
             labels = palette, capitalised(outcome), about, Axis()
             file = chart_name(name, part, outcome)
-            if rows.groupby("series")[record.along].nunique().max() > 1:
+            if is_curve:
+                rows = rows.assign(low=np.nan, high=np.nan) if is_crowded else rows
                 yield lines(file, rows, *labels, record.along)
             elif rows["condition"].ne("").any():
                 yield bars(file, rows.assign(group=rows["condition"]), *labels)
