@@ -142,7 +142,7 @@ def test_the_stages_alone(planner, tmp_path):
 
     word = model.chat.vocabulary.label(readings["top_ids"].iloc[0][0])
     seen = fl.peek(question.text, model, track=word, lenses=[lens], max_new_tokens=30)
-    assert " ".join(seen.ranks) == "word lens layer position rank"
+    assert " ".join(seen.ranks) == "word lens layer position rank log_prob first_token_only"
     fl.save_lens(lens, tmp_path / "lens.pt")
     steerer = fl.Steerer(model, lens=fl.load_lens(tmp_path / "lens.pt"))
     scores = steerer.score(traces[0].ids, steerer.remove(word, layers=lens.layers, dose=0.5))

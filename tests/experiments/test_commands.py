@@ -15,6 +15,7 @@ from forelens.scoring import score
 from forelens.store.folder import RunFolder
 from forelens.workers.pool import LocalPool
 from tests.support.command import forelens
+from tests.support.decider import build_decider
 from tests.support.faults import in_small_steps
 from tests.support.instruments import SHORT, fit_and_run
 
@@ -69,11 +70,20 @@ def unfinished(results):
 
 @pytest.mark.parametrize(
     ("command", "name", "stop", "topics"),
-    [(STEER, "steering", 2, {"remove", "swap"}), (THINK, "thinking", 1, {"thinking"})],
+    [
+        (STEER, "steering", 2, {"remove", "swap"}),
+        (THINK, "thinking", 1, {"thinking"}),
+        (("resample",), "resampling", 9, {"decided"}),
+    ],
 )
 def test_an_interrupted_command_shows_as_unfinished_and_ends_as_an_unbroken_one(
     run, tmp_path, shards, command, name, stop, topics
 ):
+    if name == "resampling":  # The planner's short thoughts have no answer.
+        folder = build_decider(tmp_path, questions=8)
+        study = {"model": folder / "decider", "lenses": "logit", "horizons": 1, "top_k": 0}
+        run = fl.run(fl.Study(questions=folder / "questions.jsonl", **study), folder / "own").path
+        shards.clear()
     unbroken = succeed(command, shutil.copytree(run, tmp_path / "unbroken"))
     total = len(shards)
     shards.clear()

@@ -131,7 +131,7 @@ def test_an_answers_lens_is_chosen_on_select_and_future_never_decides_the_third(
     found = study_conclusions(tables)
     assert [each.lens for each in found] == ["future", "future", "jacobian", "future"]
     assert found[2].answer == "no"
-    assert "the future lens leads the output by +0.500" in found[2].sentence
+    assert "the future lens differs from the output by +0.500" in found[2].sentence
 
 
 def test_a_lens_that_records_no_training_is_said_to():

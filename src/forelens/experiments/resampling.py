@@ -23,13 +23,13 @@ from forelens.experiments.answer_cuts import (
     cuts_of,
     why_not_cut,
 )
+from forelens.experiments.answer_table import cut_thoughts
 from forelens.experiments.resampling_verdicts import (
     CONTINUED,
     CONTINUED_AT,
     FORCED,
     HELD,
     WORDS,
-    cut_thoughts,
 )
 from forelens.lenses.lens import SomeLayers
 from forelens.lenses.tracking import track_words

@@ -33,6 +33,8 @@ from forelens.traces.generating import think_in_memory
 from forelens.wording import listed
 from forelens.workers.pool import Worker, chat_for
 
+PEEK_COLUMNS = ["word", "lens", "layer", "position", "rank", "log_prob", "first_token_only"]
+
 
 def generate_traces(
     questions: Sequence[Question | str],
@@ -184,4 +186,4 @@ def _read_throughout(
                 if words:
                     ranks.append(rank_table(model, [lens], states, [(0, positions, words)]))
                 advance(1)
-    return pa.concat_tables(readings), pa.concat_tables(ranks).drop_columns("text").to_pandas()
+    return pa.concat_tables(readings), pa.concat_tables(ranks).select(PEEK_COLUMNS).to_pandas()
