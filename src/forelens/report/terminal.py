@@ -34,6 +34,7 @@ from forelens.report.explorer import ThoughtView
 from forelens.report.peek import Peek
 from forelens.report.results import Results
 from forelens.scoring.conclusions import QUESTIONS
+from forelens.scoring.intervals import LEAST_QUESTIONS, TOO_FEW
 from forelens.scoring.metrics import FORESIGHT, LIFT_VERDICTS, headline_measures
 from forelens.scoring.verdicts import ONE_KIND
 from forelens.settings import TOP_K
@@ -75,6 +76,8 @@ def print_results(results: Results) -> None:
     notes = [accuracy(totals), losses, *unverified_notes(manifest), *depth_notes(scorecard)]
     if results.study.preset == "replication":
         notes.insert(0, published_line(scorecard))
+    if any(each.answer == TOO_FEW for each in results.conclusions):
+        notes.append(f"A verdict takes {LEAST_QUESTIONS} reported questions, or as many a kind.")
     answers = [_answer(QUESTIONS[each.topic], [each]) for each in results.conclusions]
     _print_summary(above, _score_table(results), answers, " ".join(notes), results.report_path)
 
@@ -87,6 +90,8 @@ def print_findings(results: Results, command: str) -> None:
     topics = by_topic([each for each in findings.verdicts if each.against is None])
     answers = [_answer(record.topics[topic].question, each) for topic, each in topics.items()]
     notes = " ".join(f"{each}." for each in left_out(findings.counts)[:LOSSES_SHOWN])
+    if any(each.answer == TOO_FEW for each in findings.verdicts):
+        notes += f" A verdict takes {LEAST_QUESTIONS} questions that can be scored."
     notes += " The report has every figure, and counts all that was left out."
     table = _effect_table(findings.effects, record)
     _print_summary([_bold(record.title)], table, answers, notes.strip(), results.report_path)
@@ -139,7 +144,7 @@ def _answer(question: str, verdicts: Sequence[Verdict]) -> Text:
         return Text("\n").join([_bold(question), *parts])
     (verdict,) = verdicts
     gap = " " if verdict.answer in NO_VERDICT else "\n"
-    evidence = "" if verdict.answer == ONE_KIND else gap + printable(in_brief(verdict))
+    evidence = "" if verdict.answer in (ONE_KIND, TOO_FEW) else gap + printable(in_brief(verdict))
     return Text.assemble(_bold(question), " ", word(verdict), evidence)
 
 
