@@ -10,7 +10,7 @@ import pandas as pd
 from forelens.experiments.answer_cuts import PARTS, CutThought, why_not_cut
 from forelens.experiments.answer_table import answer_table, cut_thoughts
 from forelens.experiments.base import Experiment, Topic, Trials
-from forelens.experiments.effects import EffectColumn, effect_of, effect_rows
+from forelens.experiments.effects import NONE, EffectColumn, effect_of, effect_rows
 from forelens.experiments.resampled_words import RESAMPLED, score_resampled
 from forelens.records import ALL_KINDS, OUTPUT, Verdict
 from forelens.scoring.intervals import INCONCLUSIVE, LEAST_QUESTIONS, TOO_FEW, Effect
@@ -174,7 +174,7 @@ def _decided(trials: Trials, summary: pd.DataFrame, cuts: pd.DataFrame) -> Verdi
     }.items():
         if each.targets:
             figures = each.mean, each.low, each.high, each.targets, each.questions
-            trials.rows.append((ANSWERS, ALL_KINDS, "none", np.nan, label, *figures))
+            trials.rows.append((ANSWERS, ALL_KINDS, NONE, np.nan, label, *figures))
     answer, question = _usually(early), "whether the answer usually settles before it is written"
     claim = {
         "yes": "The answer is usually decided before it is written",

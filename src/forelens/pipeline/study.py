@@ -93,7 +93,7 @@ def _manifest(plan: Plan, pool: Pool[Worker]) -> Manifest:
     manifest = Manifest(plan.study, model, lenses, library_versions(), plan.notes)
     if plan.earlier is not None:
         manifest = joined_manifest(plan.earlier, manifest)
-    names = [lens.name for lens in manifest.lenses]
+    names = manifest.lens_names
     if taken := set(names) & set(manifest.text_baselines.values()):
         raise LensError(
             f"The name {taken.pop()!r} is needed for a future lens's baseline. Give the other lens "

@@ -74,7 +74,7 @@ def write_comparison(
         "comparison.html",
         comparison=comparison,
         depth=depth,
-        facts={name: described_run(run) for name, run in named.items()},
+        facts={name: _described(run) for name, run in named.items()},
         verdicts=verdict_table(comparison),
         charts=export_charts(comparison_charts(scorecards), folder),
     )
@@ -149,7 +149,7 @@ def _named(runs: Sequence[Results]) -> dict[str, Results]:
     }
 
 
-def described_run(run: Results) -> list[str]:
+def _described(run: Results) -> list[str]:
     model, totals = run.manifest.model, run.scorecard.totals
     return [
         f"{without_folders(model.name)}, {REASONING[model.reasoning]}",

@@ -189,7 +189,7 @@ def _thoughts(folder: RunFolder, manifest: Manifest, scorecard: Scorecard) -> It
     rows = readings.select(["question_id", "sample"]).to_pandas().groupby(["question_id", "sample"])
     vocabulary = folder.read_vocabulary()
     words = words_of(vocabulary)
-    lenses = [lens.name for lens in manifest.lenses]
+    lenses = manifest.lens_names
     chosen = {lens: layers["foresight"] for lens, layers in scorecard.chosen_layers.items()}
     for trace in traces:
         if trace.key in rows.indices:

@@ -122,7 +122,7 @@ def comparison_table(
                 | {name: figures[name] for name in ("low", "high", "questions", "targets")}
             )
     table = _stack(parts)
-    is_lens = table["lens"].isin([lens.name for lens in manifest.lenses])
+    is_lens = table["lens"].isin(manifest.lens_names)
     return table[is_lens & (table["lens"] != table["against"])].reset_index(drop=True)
 
 

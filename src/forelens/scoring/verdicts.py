@@ -64,7 +64,7 @@ class Evidence:
 
     @property
     def lenses(self) -> list[str]:
-        return [lens.name for lens in self.manifest.lenses]
+        return self.manifest.lens_names
 
     def verdicts(self) -> list[Verdict]:
         """Those on each lens, in the order of `TOPICS`."""
