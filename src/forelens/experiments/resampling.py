@@ -45,7 +45,7 @@ from forelens.seeds import digest, seed_for
 from forelens.settings import FORESIGHT_LAGS, Sampling, Study
 from forelens.store.tables import IDS
 from forelens.store.updates import Begun, Update
-from forelens.traces.generating import decode_resumably
+from forelens.traces.generating import finish_together
 from forelens.workers.pool import Worker
 
 if TYPE_CHECKING:
@@ -287,18 +287,14 @@ def _continued_rows(
         )
         for each, cut, number in places
     ]
-    rows, keys = {}, []
-    sampling = study.sampling(chat.convention.sampling)
-    for written, finished in decode_resumably(worker.model, jobs, sampling, begun):
-        keys += [key for key, text in written.items() if text.ended]
-        for at, branch in finished.items():
-            (trace, _, question, _), cut, _ = places[at]
-            output = [*trace.ids[len(trace.prompt_ids) : cut], *branch.output_ids]
-            whole = chat.trace(question, 0, trace.prompt_ids, output, branch.ending or "stop")
-            rows[at] = {"question_id": question.id, "cut": cut, "output_ids": branch.output_ids}
-            rows[at]["answer_start"] = whole.answer_start
-        yield Update(written=written)
-    yield Update(_table(CONTINUED, items, [rows[at] for at in sorted(rows)]), settled=keys)
+    branches, keys = yield from finish_together(worker.model, study, jobs, begun)
+    rows = []
+    for ((trace, _, question, _), cut, _), branch in zip(places, branches, strict=True):
+        output = [*trace.ids[len(trace.prompt_ids) : cut], *branch.output_ids]
+        whole = chat.trace(question, 0, trace.prompt_ids, output, branch.ending or "stop")
+        place = {"question_id": question.id, "cut": cut}
+        rows.append(place | {"output_ids": branch.output_ids, "answer_start": whole.answer_start})
+    yield Update(_table(CONTINUED, items, rows), settled=keys)
 
 
 def _table(part: str, items: Sequence[Cuts], rows: list[dict[str, Any]]) -> pa.Table:

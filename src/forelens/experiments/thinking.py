@@ -36,7 +36,7 @@ from forelens.scoring.words import words_of
 from forelens.settings import TOP_K, Study
 from forelens.store.tables import IDS
 from forelens.store.updates import Begun, Update
-from forelens.traces.generating import decode_resumably, trace_job
+from forelens.traces.generating import finish_together, trace_job
 from forelens.workers.pool import Worker
 
 if TYPE_CHECKING:
@@ -173,17 +173,12 @@ def _replies(
     live: LiveEdit | None = None,
 ) -> Generator[Update, None, tuple[list[Trace], list[str]]]:
     """A trace for each job, whose index stands in for the sample number, and their texts' keys."""
-    chat, traces, keys = model.chat, {}, []
-    sampling = study.sampling(chat.convention.sampling)
-    for written, finished in decode_resumably(model, jobs, sampling, begun, live):
-        keys += [key for key, text in written.items() if text.ended]
-        for at, branch in finished.items():
-            (question, thinking), ending = asked[at], branch.ending or "stop"
-            traces[at] = chat.trace(
-                question, at, jobs[at].prompt_ids, branch.output_ids, ending, thinking
-            )
-        yield Update(written=written)
-    return [traces[at] for at in range(len(jobs))], keys
+    branches, keys = yield from finish_together(model, study, jobs, begun, live)
+    each = enumerate(zip(asked, jobs, branches, strict=True))
+    return [
+        model.chat.trace(question, at, job.prompt_ids, b.output_ids, b.ending or "stop", thinking)
+        for at, ((question, thinking), job, b) in each
+    ], keys
 
 
 def _row(experiment: str, direction: str, thinking: bool, trace: Trace) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Let the model think. A trace depends on the settings, its question and its sample alone."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from forelens.console import progress_bar
@@ -13,6 +13,7 @@ from forelens.model.model import Model
 from forelens.records import Question, Trace, TraceKey, Written
 from forelens.seeds import digest, seed_for
 from forelens.settings import Sampling, Study
+from forelens.store.updates import Update
 
 REPORT_SECONDS = 0.5
 
@@ -62,6 +63,24 @@ def think_in_memory(
             found |= {trace.key: trace for trace in traces}
             advance(len(traces), *forecast.update(written))
     return [found[question.id, sample] for question, sample in wanted]
+
+
+def finish_together(
+    model: Model,
+    study: Study,
+    jobs: Sequence[Job],
+    begun: Mapping[str, tuple[int, ...]],
+    live: LiveEdit | None = None,
+) -> Generator[Update, None, tuple[list[Branch], list[str]]]:
+    """Yield the texts as they grow, to be saved. Return each job's branch, and the texts' keys."""
+    branches: dict[int, Branch] = {}
+    keys: list[str] = []
+    sampling = study.sampling(model.chat.convention.sampling)
+    for written, finished in decode_resumably(model, jobs, sampling, begun, live):
+        keys += [key for key, text in written.items() if text.ended]
+        branches |= finished
+        yield Update(written=written)
+    return [branches[at] for at in range(len(jobs))], keys
 
 
 def decode_resumably(
