@@ -13,6 +13,7 @@ import forelens as fl
 from forelens.pipeline import experiment as experiment_module
 from forelens.scoring import score
 from forelens.store.folder import RunFolder
+from forelens.traces import generating
 from forelens.workers.pool import LocalPool
 from tests.support.command import forelens
 from tests.support.decider import build_decider
@@ -133,6 +134,24 @@ def test_a_grown_run_keeps_its_band_until_the_trials_are_moved_away(run, instrum
 
     shutil.rmtree(run / "trials" / "steering")
     assert succeed(STEER, run, "--limit", 1).manifest.experiments["steering"]["band"] == [1, 2]
+
+
+def test_a_runs_own_thoughts_are_not_thought_again(run, instruments, tmp_path, monkeypatch):
+    lens = f"jacobian={instruments / 'planner.safetensors'}"
+    study = replace(fl.Results.load(run).manifest.study, questions=None, traces=run, lenses=lens)
+    imported = fl.run(study, tmp_path / "imported")
+    decoded, decode = [], generating.decode
+
+    def counted_decode(model, jobs, *arguments, **options):
+        decoded.extend(jobs)
+        return decode(model, jobs, *arguments, **options)
+
+    monkeypatch.setattr(generating, "decode", counted_decode)
+    fl.thinking(run, limit=2)
+    assert len(decoded) == 2
+    fl.thinking(imported, limit=2)
+    assert len(decoded) == 2 + 4
+    assert stored(run, "thinking") == stored(imported.path, "thinking")
 
 
 def test_removals_are_skipped_where_no_drop_could_show(run):

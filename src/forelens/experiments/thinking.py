@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,7 @@ from forelens.questions.question_set import take_evenly
 from forelens.records import JACOBIAN, LOGIT, OUTPUT, Question, Trace
 from forelens.scoring.words import words_of
 from forelens.settings import TOP_K, Study
-from forelens.store.tables import IDS
+from forelens.store.tables import IDS, TRACE_KEY
 from forelens.store.updates import Begun, Update
 from forelens.traces.generating import finish_together, trace_job
 from forelens.workers.pool import Worker
@@ -71,6 +71,17 @@ THINKING_TRIALS = pa.schema(
 RIDGE = 1e-5
 
 
+class Unedited(NamedTuple):
+    """A question, with the run's own thought if that can stand for its reply with thinking."""
+
+    question: Question
+    thought: Trace | None
+
+    @property
+    def modes_to_ask(self) -> Sequence[bool]:
+        return (False,) if self.thought else BOTH_MODES
+
+
 def run_trials(run: "ExperimentRun", limit: int | None, removals: bool) -> None:
     questions = [each for each in run.reported if each.answer is not None]
     if not questions:
@@ -86,9 +97,12 @@ def run_trials(run: "ExperimentRun", limit: int | None, removals: bool) -> None:
         REMOVAL: take_evenly(questions, limit or DEFAULT_REMOVALS),
     }
     run.plan(wanted)
-    unedited, removed = ({q.id: q for q in wanted[part]} for part in (MODES, REMOVAL))
+    # An imported thought was not drawn with the random numbers that the removals share.
+    thoughts = {} if run.study.traces else run.first_traces
+    unedited = {q.id: Unedited(q, thoughts.get(q.id)) for q in wanted[MODES]}
     work = partial(_unedited_rows, design, run.study)
-    run.store(MODES, work, unedited, lambda _: len(BOTH_MODES), thinks=True)
+    run.store(MODES, work, unedited, lambda each: len(each.modes_to_ask), thinks=True)
+    removed = {q.id: q for q in wanted[REMOVAL]}
     if removals or not _too_weak(run, removed):
         work = partial(_ablated_rows, design, words_of(run.chat.vocabulary).of_token, run.study)
         run.store(REMOVAL, work, removed, lambda _: len(BOTH_MODES) * len(REMOVED), thinks=True)
@@ -110,24 +124,28 @@ def removal_layers(band: Sequence[int]) -> list[int]:
 
 
 def _unedited_rows(
-    design: Design, study: Study, begun: Begun, worker: Worker, questions: list[Question]
+    design: Design, study: Study, begun: Begun, worker: Worker, items: list[Unedited]
 ) -> Iterator[Update]:
     """Unedited replies, each with what the lenses read from the end of the question on."""
     model = worker.model
     readouts = {name: (worker.lenses[lens], at) for name, (lens, at) in design.readouts.items()}
     readouts[OUTPUT] = worker.lenses[OUTPUT], model.blocks - 1
     lenses = [SomeLayers(name, [layer], lens.transport) for name, (lens, layer) in readouts.items()]
-    asked = list(product(questions, BOTH_MODES))
-    jobs = [_job(model, study, *each, live=False) for each in asked]
-    traces, keys = yield from _replies(model, study, asked, jobs, begun)
+    new = [(each.question, thinking) for each in items for thinking in each.modes_to_ask]
+    jobs = [_job(model, study, *each, live=False) for each in new]
+    replies, keys = yield from _replies(model, study, new, jobs, begun)
+    replies += [replace(each.thought, sample=1) for each in items if each.thought]
+    reply_of = {reply.key: reply for reply in replies}
+    asked = [(each.question, thinking) for each in items for thinking in BOTH_MODES]
+    traces = [reply_of[question.id, int(thinking)] for question, thinking in asked]
     starts = [max(question_span(model.chat, *each).stop - QUESTION_TAIL, 1) for each in asked]
     positions = [range(start, len(t.ids)) for start, t in zip(starts, traces, strict=True)]
     readings = read_traces(model, lenses, traces, positions).to_pandas().sort_values("position")
-    tops = readings.groupby(["sample", "lens"])["top_ids"].agg(list)
+    tops = readings.groupby([*TRACE_KEY, "lens"])["top_ids"].agg(list)
     rows = [
         _row(MODES, NONE, thinking, trace)
         | {"read_from": start}
-        | {column: tops[trace.sample, name] for name, column in TOP_COLUMNS.items()}
+        | {column: tops[*trace.key, name] for name, column in TOP_COLUMNS.items()}
         for (_, thinking), trace, start in zip(asked, traces, starts, strict=True)
     ]
     yield Update(pa.Table.from_pylist(rows, THINKING_TRIALS), settled=keys)
@@ -172,12 +190,11 @@ def _replies(
     begun: Begun,
     live: LiveEdit | None = None,
 ) -> Generator[Update, None, tuple[list[Trace], list[str]]]:
-    """A trace for each job, whose index stands in for the sample number, and their texts' keys."""
+    """A trace for each job, as sample 1 with thinking and 0 without, and their texts' keys."""
     branches, keys = yield from finish_together(model, study, jobs, begun, live)
-    each = enumerate(zip(asked, jobs, branches, strict=True))
     return [
-        model.chat.trace(question, at, job.prompt_ids, b.output_ids, b.ending or "stop", thinking)
-        for at, ((question, thinking), job, b) in each
+        model.chat.trace(q, int(mode), job.prompt_ids, b.output_ids, b.ending or "stop", mode)
+        for (q, mode), job, b in zip(asked, jobs, branches, strict=True)
     ], keys
 
 
