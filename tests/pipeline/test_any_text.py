@@ -9,7 +9,7 @@ import torch
 
 import forelens as fl
 from forelens.lenses.jacobian import JacobianLens
-from forelens.scoring.following import written_at
+from forelens.scoring.following import TokenText
 from tests.support import references
 from tests.support.command import forelens
 from tests.support.tiny_models import sentencepiece_tokenizer, tiny_model, tiny_network
@@ -159,7 +159,7 @@ def test_a_word_is_found_where_it_is_written_whole(model):
     ids = chat.encode("Déjà: 17 is not seven, 7. A new york, New Yorker; 東京都")
 
     def texts(word):
-        places = written_at(word, ids, chat.vocabulary)
+        places = TokenText(ids, chat.vocabulary).written_at(word)
         return [chat.vocabulary.text(ids[at:]).strip()[:5] for at in places]
 
     assert texts("7") == ["seven", "7. A "]

@@ -15,7 +15,7 @@ import numpy as np
 from forelens.questions.commitment import words
 from forelens.questions.grading import Grade, grade, grade_trace
 from forelens.records import Question, Trace, Vocabulary
-from forelens.scoring.following import TokenText, written_at
+from forelens.scoring.following import TokenText
 
 PARTS = 8
 """A thought is cut at the sentence ends that come nearest to dividing it into this many."""
@@ -112,16 +112,16 @@ class CutThought:
         """[cut]: whether the thought has stated its final answer by then."""
         own, ids, start = self._own, self.trace.ids, self.trace.thought_start
         forms = [each for each in (own.answer, *own.aliases) if each]
-        thought = ids[start : self.cuts[-1]]
-        is_given = any(written_at(form, ids[:start], self.vocabulary) for form in forms)
-        if is_given or _COMMON_ANSWER.fullmatch(forms[0]):
-            places = _stated_at(own, TokenText(thought, self.vocabulary))
+        prompt = TokenText(ids[:start], self.vocabulary)
+        thought = TokenText(ids[start : self.cuts[-1]], self.vocabulary)
+        if any(map(prompt.written_at, forms)) or _COMMON_ANSWER.fullmatch(forms[0]):
+            places = _stated_at(own, thought)
         else:
             forms += [
                 f.removesuffix("s") if f.endswith("s") else f"{f}s" for f in forms if f.islower()
             ]
-            places = [at for form in forms for at in written_at(form, thought, self.vocabulary)]
-        return np.array(self.cuts) - start > min(places, default=len(thought))
+            places = [at for form in forms for at in thought.written_at(form)]
+        return np.array(self.cuts) - start > min(places, default=np.inf)
 
     @property
     def answer_text(self) -> str:

@@ -17,7 +17,7 @@ from forelens.experiments.effects import (
 )
 from forelens.questions.quantities import number_forms
 from forelens.records import JACOBIAN, LOGIT, OUTPUT, Verdict, Vocabulary
-from forelens.scoring.following import spellings, written_at
+from forelens.scoring.following import TokenText, spellings
 from forelens.scoring.intervals import INCONCLUSIVE
 from forelens.scoring.positions import DonorGroups
 from forelens.scoring.verdicts import PRECEDENCE, UNDECIDED, caveat, verdict_on, worded
@@ -47,7 +47,7 @@ class _Reply:
 
     def first_written(self, word: str, tokens: list[int]) -> int:
         """Where it first appears, as one of its tokens or spelled out; or else the end."""
-        spelled = min(written_at(word, self._ids.tolist(), self.vocabulary), default=len(self._ids))
+        spelled = min(self._text.written_at(word), default=len(self._ids))
         return int(np.flatnonzero(np.isin(self._ids, tokens)).min(initial=spelled))
 
     def writes(self, word: str, tokens: list[int]) -> bool:
@@ -61,6 +61,10 @@ class _Reply:
     @cached_property
     def _ids(self) -> np.ndarray:
         return np.concatenate([self.row.prompt_ids, self.row.output_ids])
+
+    @cached_property
+    def _text(self) -> TokenText:
+        return TokenText(self._ids.tolist(), self.vocabulary)
 
     @cached_property
     def tops(self) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from forelens.console import printable
 from forelens.records import OUTPUT, RAW, REPORT, Question, Trace, Vocabulary
-from forelens.scoring.following import written_at
+from forelens.scoring.following import TokenText
 from forelens.scoring.positions import read_positions
 from forelens.scoring.readouts import Depth, Readout, tops_of
 from forelens.scoring.scorecard import Scorecard
@@ -120,7 +120,7 @@ class ThoughtView:
 
     def occurrences(self, word: str) -> list[int]:
         """The numbers of the positions at which `word` is written."""
-        written = written_at(word, self.trace.ids, self.vocabulary)
+        written = TokenText(self.trace.ids, self.vocabulary).written_at(word)
         return np.flatnonzero(np.isin(self.positions, written)).tolist()
 
     def rank_grids(self, ranks: pd.DataFrame) -> Iterator[tuple[str, str, str, pd.DataFrame]]:

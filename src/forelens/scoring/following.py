@@ -57,24 +57,6 @@ def single_token(word: str, vocabulary: Vocabulary) -> int:
     return tokens[0]
 
 
-def written_at(word: str, ids: Sequence[int], vocabulary: Vocabulary) -> list[int]:
-    """Where a text writes the whole word, in any case and however many tokens: each first index.
-
-    A number counts in digits and in words, but not where it numbers a step.
-    """
-    text, word = TokenText(ids, vocabulary), word.strip()
-    if (number := as_number(word)) is not None:
-        others = {each.start(each.lastindex or 0) for each in _NOT_A_QUANTITY.finditer(text.text)}
-        found = [each for each in NUMBER.finditer(text.text) if value_of(each) == number]
-        found = [each for each in found if each.start() not in others]
-    else:
-        pattern = (
-            re.escape(word) if UNSPACED_SCRIPT.match(word) else rf"(?<!\w){re.escape(word)}(?!\w)"
-        )
-        found = list(re.finditer(pattern, text.text, re.IGNORECASE)) if word else []
-    return [text.token_at(each.start()) for each in found]
-
-
 class TokenText:
     """Some tokens as one text, in which each character can be traced back to its token."""
 
@@ -82,6 +64,22 @@ class TokenText:
         pieces = [vocabulary.pieces[token] for token in ids]
         self.text = b"".join(pieces).decode(errors="surrogateescape")
         self._ends = list(accumulate(map(len, pieces)))
+
+    def written_at(self, word: str) -> list[int]:
+        """Where it writes the whole word, in any case and however many tokens: each first index.
+
+        A number counts in digits and in words, but not where it numbers a step.
+        """
+        text, word = self.text, word.strip()
+        if (number := as_number(word)) is not None:
+            others = {each.start(each.lastindex or 0) for each in _NOT_A_QUANTITY.finditer(text)}
+            found = [each for each in NUMBER.finditer(text) if value_of(each) == number]
+            found = [each for each in found if each.start() not in others]
+        else:
+            escaped = re.escape(word)
+            pattern = escaped if UNSPACED_SCRIPT.match(word) else rf"(?<!\w){escaped}(?!\w)"
+            found = list(re.finditer(pattern, text, re.IGNORECASE)) if word else []
+        return [self.token_at(each.start()) for each in found]
 
     def token_at(self, character: int) -> int:
         """The index of the token in which this character starts."""
