@@ -163,9 +163,9 @@ def peek_at(
     lenses = resolve_lenses([*study.lenses, FUTURE] if adds_future else study.lenses, study.model)
     chat, question = chat_for(study, model, tokenizer), Question("peek", text)
     (words,) = as_words([list(track)], [()], chat)
-    traces = [_as_trace(question.id, ids_of(each)) for each in as_texts([text] * raw, chat)]
+    as_given = _as_trace(question.id, ids_of(*as_texts(text, chat))) if raw else None
     worker = Worker(study, model, chat, lenses)
-    (trace,) = traces or think_in_memory(worker.model, study, [(question, 0)])
+    trace = as_given or think_in_memory(worker.model, study, [(question, 0)])[0]
     readings, ranks = _read_throughout(worker, trace, words)
     reasoning = RAW if raw else chat.reasoning
     return Peek(question, trace, chat.vocabulary, study.model, reasoning, readings, ranks)

@@ -23,8 +23,8 @@ function drawReadings(panel, thought, at) {
   const index = thought.positions[at];
   const token = element("span", "word current", visible(thought.texts[index]));
   panel.querySelector(".where").replaceChildren(`Position ${thought.start + index}, after `, token);
-  thought.shown.forEach((readout, number) => {
-    const box = panel.querySelectorAll(".readout")[number];
+  panel.querySelectorAll(".readout").forEach((box, number) => {
+    const readout = thought.shown[number];
     for (const layers of box.querySelectorAll("select")) layers.value = readout;
     box.lastChild.replaceWith(words(thought.read(at, readout), index));
   });
