@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import forelens as fl
 from forelens.errors import SettingsError
 from forelens.report import explorer
-from forelens.report.examples import select_examples
+from forelens.report.examples import Example, select_examples
 from forelens.report.explorer import kept_readouts
 from forelens.scoring.words import Words
 from forelens.store.folder import RunFolder
@@ -151,6 +152,14 @@ def test_targets_are_those_that_are_scored(results):
         for position, written in zip(thought.positions, thought.targets, strict=True):
             lags = thought.words.targets(thought.trace.ids, position).values()
             assert (written - position).tolist() == list(lags)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "extends"), [(" Japan", True), (" China", False), (" Ja", False)]
+)
+def test_an_example_that_only_extends_an_earlier_word_is_known(earlier, extends):
+    view = SimpleNamespace(texts=[earlier, "'s", " end", ".", " The", " Japanese"])
+    assert Example(view, 0, 0, "logit", 1, written=5).extends_an_earlier_word == extends
 
 
 def test_the_worked_example_is_a_target_that_the_leading_lens_held(browser, results):

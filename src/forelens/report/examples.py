@@ -1,5 +1,6 @@
 """Choose cases of foresight to show. They illustrate the figures, and are no evidence for them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -49,6 +50,13 @@ class Example:
         return [other for other, focus in self.view.focus.items() if word not in read[focus]]
 
     @property
+    def extends_an_earlier_word(self) -> bool:
+        """As "Japanese" does after "Japan". That is a target, but no surprise to a reader."""
+        texts = self.view.texts
+        earlier = re.findall(r"\w{4,}", "".join(texts[: self.written]).lower())
+        return texts[self.written].strip().lower().startswith(tuple(earlier))
+
+    @property
     def excerpt(self) -> tuple[str, str, str, str]:
         """The text before the position, its token, the text after it, and the foreseen word."""
         texts, at = self.view.texts, self.position
@@ -66,8 +74,8 @@ class Example:
 def select_examples(thoughts: Sequence[ThoughtView], lens: str | None) -> list[Example]:
     """The clearest cases, no two of one thought or word. Those of this `lens` come first.
 
-    A clear case is a whole word that few other thoughts call up, that the model is not about to
-    write, and that is ranked high and far ahead.
+    A clear case is a whole, new word that few other thoughts call up, that the model is not about
+    to write, and that is ranked high and far ahead.
     """
     thoughts_with = Counter(
         word for view in thoughts for word in np.unique(view.top_words[:, [*view.focus.values()]])
@@ -77,7 +85,8 @@ def select_examples(thoughts: Sequence[ThoughtView], lens: str | None) -> list[E
         view, after = case.view, "".join(case.view.texts[case.written + 1 : case.written + 2])
         is_fragment = after[:1].isalpha() or not view.texts[case.position].strip()
         is_common = thoughts_with[view.word_at[case.written]] > max(2, len(thoughts) * RARE_SHARE)
-        flaws = case.lens != lens, OUTPUT not in case.missed_by, is_fragment, is_common
+        is_weak = is_fragment or case.extends_an_earlier_word
+        flaws = case.lens != lens, OUTPUT not in case.missed_by, is_weak, is_common
         return *flaws, case.rank - min(case.lag, FAR_ENOUGH)
 
     cases = (case for number, thought in enumerate(thoughts) for case in _cases(number, thought))
