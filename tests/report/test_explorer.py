@@ -155,11 +155,11 @@ def test_targets_are_those_that_are_scored(results):
 
 
 @pytest.mark.parametrize(
-    ("earlier", "extends"), [(" Japan", True), (" China", False), (" Ja", False)]
+    ("earlier", "alike"), [(" Italy", True), (" vital", False), (" It", False)]
 )
-def test_an_example_that_only_extends_an_earlier_word_is_known(earlier, extends):
-    view = SimpleNamespace(texts=[earlier, "'s", " end", ".", " The", " Japanese"])
-    assert Example(view, 0, 0, "logit", 1, written=5).extends_an_earlier_word == extends
+def test_an_example_that_resembles_an_earlier_word_is_known(earlier, alike):
+    view = SimpleNamespace(texts=[earlier, "'s", " end", ".", " The", " Italian"])
+    assert Example(view, 0, 0, "logit", 1, written=5).resembles_an_earlier_word == alike
 
 
 def test_the_worked_example_is_a_target_that_the_leading_lens_held(browser, results):

@@ -50,11 +50,11 @@ class Example:
         return [other for other, focus in self.view.focus.items() if word not in read[focus]]
 
     @property
-    def extends_an_earlier_word(self) -> bool:
-        """As "Japanese" does after "Japan". That is a target, but no surprise to a reader."""
+    def resembles_an_earlier_word(self) -> bool:
+        """As "Italian" does after "Italy". That is a target, but no surprise to a reader."""
         texts = self.view.texts
-        earlier = re.findall(r"\w{4,}", "".join(texts[: self.written]).lower())
-        return texts[self.written].strip().lower().startswith(tuple(earlier))
+        beginnings = re.findall(r"\b\w{4}", "".join(texts[: self.written]).lower())
+        return texts[self.written].strip().lower().startswith(tuple(beginnings))
 
     @property
     def excerpt(self) -> tuple[str, str, str, str]:
@@ -85,7 +85,7 @@ def select_examples(thoughts: Sequence[ThoughtView], lens: str | None) -> list[E
         view, after = case.view, "".join(case.view.texts[case.written + 1 : case.written + 2])
         is_fragment = after[:1].isalpha() or not view.texts[case.position].strip()
         is_common = thoughts_with[view.word_at[case.written]] > max(2, len(thoughts) * RARE_SHARE)
-        is_weak = is_fragment or case.extends_an_earlier_word
+        is_weak = is_fragment or case.resembles_an_earlier_word
         flaws = case.lens != lens, OUTPUT not in case.missed_by, is_weak, is_common
         return *flaws, case.rank - min(case.lag, FAR_ENOUGH)
 
