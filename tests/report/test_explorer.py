@@ -1,11 +1,11 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 
 import forelens as fl
 from forelens.errors import SettingsError
+from forelens.records import Vocabulary
 from forelens.report import explorer
 from forelens.report.examples import Example, select_examples
 from forelens.report.explorer import kept_readouts
@@ -155,11 +155,16 @@ def test_targets_are_those_that_are_scored(results):
 
 
 @pytest.mark.parametrize(
-    ("earlier", "alike"), [(" Italy", True), (" vital", False), (" It", False)]
+    ("earlier", "alike"),
+    [(" Italy", True), (" It|al|y", True), (" vital", False), (" It", False)],
 )
-def test_an_example_that_resembles_an_earlier_word_is_known(earlier, alike):
-    view = SimpleNamespace(texts=[earlier, "'s", " end", ".", " The", " Italian"])
-    assert Example(view, 0, 0, "logit", 1, written=5).resembles_an_earlier_word == alike
+def test_an_example_that_resembles_an_earlier_word_is_known(results, earlier, alike):
+    pieces = f"{earlier}|'s| end|.| The| Italian| Italics".encode().split(b"|")
+    view = next(iter(held_thoughts(results)))
+    trace = replace(view.trace, prompt_ids=(), output_ids=tuple(range(len(pieces))))
+    view = replace(view, trace=trace, vocabulary=Vocabulary(tuple(pieces), frozenset()))
+    case = Example(view, 0, 0, "logit", 1, written=pieces.index(b" Italian"))
+    assert case.resembles_an_earlier_word == alike
 
 
 def test_the_worked_example_is_a_target_that_the_leading_lens_held(browser, results):

@@ -134,10 +134,11 @@ def _unedited_rows(
     new = [(each.question, thinking) for each in items for thinking in each.modes_to_ask]
     jobs = [_job(model, study, *each, live=False) for each in new]
     replies, keys = yield from _replies(model, study, new, jobs, begun)
-    replies += [replace(each.thought, sample=1) for each in items if each.thought]
-    reply_of = {reply.key: reply for reply in replies}
+    reply_to = {(each.question.id, True): each.thought for each in items if each.thought}
+    reply_to |= {(q.id, thinking): reply for (q, thinking), reply in zip(new, replies, strict=True)}
     asked = [(each.question, thinking) for each in items for thinking in BOTH_MODES]
-    traces = [reply_of[question.id, int(thinking)] for question, thinking in asked]
+    # Readings are keyed by question and sample, so each reply needs a number of its own.
+    traces = [replace(reply_to[q.id, thinking], sample=n) for n, (q, thinking) in enumerate(asked)]
     starts = [max(question_span(model.chat, *each).stop - QUESTION_TAIL, 1) for each in asked]
     positions = [range(start, len(t.ids)) for start, t in zip(starts, traces, strict=True)]
     readings = read_traces(model, lenses, traces, positions).to_pandas().sort_values("position")
@@ -190,10 +191,10 @@ def _replies(
     begun: Begun,
     live: LiveEdit | None = None,
 ) -> Generator[Update, None, tuple[list[Trace], list[str]]]:
-    """A trace for each job, as sample 1 with thinking and 0 without, and their texts' keys."""
+    """A trace for each job, and their texts' keys."""
     branches, keys = yield from finish_together(model, study, jobs, begun, live)
     return [
-        model.chat.trace(q, int(mode), job.prompt_ids, b.output_ids, b.ending or "stop", mode)
+        model.chat.trace(q, 0, job.prompt_ids, b.output_ids, b.ending or "stop", mode)
         for (q, mode), job, b in zip(asked, jobs, branches, strict=True)
     ], keys
 

@@ -1,6 +1,5 @@
 """Choose cases of foresight to show. They illustrate the figures, and are no evidence for them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 from forelens.console import printable
 from forelens.records import OUTPUT
 from forelens.report.explorer import ThoughtView
+from forelens.scoring.words import SHORTEST_BEGINNING
 
 EXAMPLES = 7
 CONTEXT_TOKENS = 14
@@ -52,9 +52,8 @@ class Example:
     @property
     def resembles_an_earlier_word(self) -> bool:
         """As "Italian" does after "Italy". That is a target, but no surprise to a reader."""
-        texts = self.view.texts
-        beginnings = re.findall(r"\b\w{4}", "".join(texts[: self.written]).lower())
-        return texts[self.written].strip().lower().startswith(tuple(beginnings))
+        beginning = self.view.texts[self.written].strip().lower()[:SHORTEST_BEGINNING]
+        return self.view.beginnings.get(beginning, self.written) < self.written
 
     @property
     def excerpt(self) -> tuple[str, str, str, str]:

@@ -24,7 +24,7 @@ from forelens.scoring.following import TokenText
 from forelens.scoring.positions import read_positions
 from forelens.scoring.readouts import Depth, Readout, tops_of
 from forelens.scoring.scorecard import Scorecard
-from forelens.scoring.words import Words, words_of
+from forelens.scoring.words import SHORTEST_BEGINNING, Words, words_of
 from forelens.settings import FORESIGHT_LAGS, TOP_K
 from forelens.store.folder import RunFolder
 from forelens.store.manifest import Manifest
@@ -67,6 +67,15 @@ class ThoughtView:
             _running_text(text.removesuffix("\r") if after.startswith("\n") else text)
             for text, after in zip(texts, [*texts[1:], ""], strict=True)
         ]
+
+    @cached_property
+    def beginnings(self) -> dict[str, int]:
+        """The first few letters of each word, with the index by which they are first written."""
+        texts = [text.lower() for text in self.texts]
+        ends = np.cumsum([len(text) for text in texts])
+        found = [*re.finditer(rf"\b\w{{{SHORTEST_BEGINNING}}}", "".join(texts))][::-1]
+        indices = np.searchsorted(ends, [each.end() for each in found]).tolist()
+        return {each[0]: index for each, index in zip(found, indices, strict=True)}
 
     @cached_property
     def targets(self) -> list[np.ndarray]:
@@ -120,8 +129,11 @@ class ThoughtView:
 
     def occurrences(self, word: str) -> list[int]:
         """The numbers of the positions at which `word` is written."""
-        written = TokenText(self.trace.ids, self.vocabulary).written_at(word)
-        return np.flatnonzero(np.isin(self.positions, written)).tolist()
+        return np.flatnonzero(np.isin(self.positions, self._text.written_at(word))).tolist()
+
+    @cached_property
+    def _text(self) -> TokenText:
+        return TokenText(self.trace.ids, self.vocabulary)
 
     def rank_grids(self, ranks: pd.DataFrame) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
         """Each word and lens, with a title, and ranks by layer (deepest first) and position."""
