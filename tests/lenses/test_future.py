@@ -123,6 +123,15 @@ def test_a_stopped_fit_goes_on_to_the_same_lens(model, lens, stage, tmp_path, mo
     assert not list(tmp_path.glob("*.work/states"))
 
 
+def test_held_out_thoughts_are_read_once_for_all_layers(model, monkeypatch):
+    asked, options = [], {"tokens": 32 * 80, "max_new_tokens": 80}
+    alone = fl.fit_future(model, layers=[2], **options).provenance["held_out_lifts"]
+    monkeypatch.setattr(future, "all_states", lambda *a: asked.append(a[-1]) or all_states(*a))
+    together = fl.fit_future(model, layers=[0, 1, 2], **options).provenance["held_out_lifts"]
+    assert asked == [[0, 1, 2]]
+    assert together[2:] == alone != [None]
+
+
 def test_a_run_scores_the_baseline_beside_each_lens(model, lens, plain_run, tmp_path):
     other = fl.fit_future(model, seed=1, **SMALL)
     other.name = "other"

@@ -161,13 +161,16 @@ def _train_maps(
     done, wanted = {row[0]: _Map(*row) for row in rows}, [*layers, TEXT_LAYER]
     if missing := [layer for layer in wanted if layer not in done]:
         examples = _stored_examples(fit, made_from, missing, training)
-        work = partial(_train, _labels(examples), _word_counts(fit, training), held_out)
-        inputs = (
-            (layer, training if layer == TEXT_LAYER else _column(examples, str(layer)))
-            for layer in missing
-        )
+        thoughts = HeldOutThoughts(held_out, words_of(fit.chat.vocabulary))
+        work = partial(_train, _labels(examples), _word_counts(fit, training), thoughts)
         with progress_bar("Training", len(wanted), len(wanted) - len(missing)) as advance:
-            for found in fit.pool.map(work, inputs):
+            lens_layers = [layer for layer in missing if layer != TEXT_LAYER]
+            states = dict(fit.pool.map(partial(_held_out_states, thoughts), [lens_layers]))
+            tasks = (
+                (at, training if at == TEXT_LAYER else _column(examples, str(at)), states.get(at))
+                for at in missing
+            )
+            for found in fit.pool.map(work, tasks):
                 advance(found.layer not in done)
                 done[found.layer] = found
                 contents = {"maps": list(map(list, done.values())), "made_from": made_from}
@@ -262,15 +265,27 @@ def _labels(examples: Shards) -> Labels:
     return Labels(rows.view(len(mass), -1), mass)
 
 
+def _held_out_states(
+    thoughts: HeldOutThoughts, worker: "Worker", layers: list[int]
+) -> Iterator[tuple[int, Tensor]]:
+    """Each layer with its states, all from one pass through the model."""
+    if thoughts.texts and layers:
+        states = all_states(worker.model, thoughts.texts, thoughts.positions, layers)
+        yield from ((layer, each.cpu()) for layer, each in states.items())
+
+
 def _train(
     labels: Labels,
     counts: Tensor,
-    held_out: list[Trace],
+    thoughts: HeldOutThoughts,
     worker: "Worker",
-    task: tuple[int, np.ndarray | list[Trace]],
+    task: tuple[int, np.ndarray | list[Trace], Tensor | None],
 ) -> Iterator[_Map]:
-    """`task` has a layer and its states or, for the baseline, the thoughts."""
-    model, (layer, given) = worker.model, task
+    """`task` has a layer, its states to train on and those of the held-out `thoughts`.
+
+    For the baseline, it has the thoughts to train on, and no states.
+    """
+    model, (layer, given, states) = worker.model, task
     if isinstance(given, list):
         inputs = torch.cat([text_features(model, t.ids, _positions(t)).half().cpu() for t in given])
     else:  # An array that Ray has sent is read-only.
@@ -281,13 +296,11 @@ def _train(
     scale = 1 / matrix.abs().max().clamp(min=1e-30)
     matrix, bias = (matrix * scale).half(), bias * scale
 
-    thoughts = HeldOutThoughts(held_out, words_of(model.chat.vocabulary))
     lift = None
     if thoughts.texts:
-        if layer == TEXT_LAYER:
+        if states is None:
             moved = TextBaseline(matrix, bias).states(model, thoughts.texts, thoughts.positions)
         else:
-            states = all_states(model, thoughts.texts, thoughts.positions, [layer])[layer]
             lens = FutureLens({layer: matrix}, biases={layer: bias})
             moved = lens.transport(states.to(bias), layer)
         lift = thoughts.lift(top_tokens(model, [LogitLens([layer])], {layer: moved}).words)
