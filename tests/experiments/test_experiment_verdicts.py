@@ -135,6 +135,13 @@ def test_a_planted_word_counts_at_lags_4_to_48_and_not_if_it_came_before(run):
     assert findings.verdicts[0].answer != "yes"
 
 
+def test_a_word_that_is_never_written_in_few_trials_is_inconclusive(run):
+    written = {"output_ids": run.ids("filler " * 48), "log_probs": [-1] * 48}
+    findings = run.steering("plant", lambda *_: written | {"token": run.token["Rome"]})
+    assert findings.verdicts[0].answer == "inconclusive"
+    assert findings.verdicts[0].sentence.endswith("but on only 72 trials.")
+
+
 @pytest.mark.parametrize(("known", "answer"), [(16, "yes"), (11, "model too weak")])
 def test_a_swap_is_scored_on_the_questions_answered_rightly_unedited(run, known, answer):
     def outcome(number, direction, dose):

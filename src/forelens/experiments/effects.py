@@ -102,7 +102,7 @@ def joint_verdict(
         f"{phrase} {in_brackets(-effect if falls else effect)}"
         for phrase, effect in evidence.items()
     )
-    sentence = f"{claim}: {figures}.{caveat(weakest, answer)}"
+    sentence = f"{claim}: {figures}.{caveat(weakest, answer, 'trial')}"
     return verdict_on(judged[0][1], topic, answer, sentence, JACOBIAN)
 
 

@@ -177,7 +177,8 @@ def _verdict(subject: str, mode: str, found: pd.DataFrame) -> Verdict:
         figures = (
             f"it is read {EARLY} or more tokens ahead in {lens['read'].mean():.0%} of the "
             f"{len(lens):,} of {found.index.nunique():,} replies that write it, with "
-            f"{worded(lift)} over its floor and {beyond}{caveat(answers[answer], answer)}"
+            f"{worded(lift)} over its floor and {beyond}"
+            f"{caveat(answers[answer], answer, 'trial')}"
         )
     sentence = f"{claim}, when {mode}: {figures}"
     return verdict_on(lift, READABILITY, answer, sentence, JACOBIAN, metric=f"{subject}, {mode}")
