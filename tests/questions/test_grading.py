@@ -81,6 +81,14 @@ def test_question_without_gold_is_not_graded():
     assert is_correct("5", Question("1", "What is 2 + 3?")) is None
 
 
+@pytest.mark.parametrize(
+    "working", ["20 + 30 = 50", "So, the sum is 50.", "20 + 30 = 50\n\nSo, the sum is 50."]
+)
+def test_a_plan_is_not_taken_for_the_result_that_follows_it(working):
+    reply = f"To add the numbers 20 and 30, you combine them.\n\n{working}"
+    assert grade(reply, Question("1", "Add 20 and 30.", answer="50")).stated == "50"
+
+
 def test_numbers_that_repeat_the_question_are_passed_over():
     question = Question("1", "How many days are in 3 weeks?", answer="21")
     assert is_correct("There are 21 days in 3 weeks.", question)

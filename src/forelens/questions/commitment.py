@@ -234,6 +234,13 @@ def _conclusion(
     concluding = [each for each in claims if _CONCLUDING.match(each.text) and has_answer(each)]
     # A conclusion may be followed by a check, or by a list of why the other options are wrong.
     candidates = [*(each for each in concluding[-1:] if each not in closing), *closing]
+    # A plan takes up the question's words, but what is worked out after it is the answer.
+    is_result = [bool(_CONCLUDING.match(each.text)) or "=" in each.text for each in candidates]
+    candidates = [
+        each
+        for number, each in enumerate(candidates)
+        if not (_WORKING.match(each.text) and any(is_result[number + 1 :]))
+    ]
 
     def merit(numbered: tuple[int, Statement]) -> float:
         number, statement = numbered
