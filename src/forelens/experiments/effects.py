@@ -52,12 +52,13 @@ def effect_of(values: pd.Series, margin: float = 0.0, *, share: bool = False) ->
     """The mean of `values`, indexed by `question_id`, with its interval. NaN is left out."""
     values = values.astype(float).dropna()
     means = values.groupby(level="question_id").mean()
-    if not (share and len(values)):
-        return Effect(*mean_interval(means), len(means), len(values), margin)
-    interval = mean_interval(means, least_variance=2 * len(means) / len(values) ** 2)
-    most = max(1, values.abs().max())
-    mean, low, high = np.clip(interval, -most, most).tolist()
-    return Effect(mean, low, high, len(means), len(values), margin)
+    if share and len(values):
+        interval = mean_interval(means, least_variance=2 * len(means) / len(values) ** 2)
+        most = max(1, values.abs().max())
+        mean, low, high = np.clip(interval, -most, most).tolist()
+    else:
+        mean, low, high = mean_interval(means)
+    return Effect(mean, low, high, len(means), len(values), margin, unit="trial")
 
 
 def effect_rows(experiment: str, trials: pd.DataFrame, *outcomes: EffectColumn) -> Iterator[Row]:
@@ -102,7 +103,7 @@ def joint_verdict(
         f"{phrase} {in_brackets(-effect if falls else effect)}"
         for phrase, effect in evidence.items()
     )
-    sentence = f"{claim}: {figures}.{caveat(weakest, answer, 'trial')}"
+    sentence = f"{claim}: {figures}.{caveat(weakest, answer)}"
     return verdict_on(judged[0][1], topic, answer, sentence, JACOBIAN)
 
 

@@ -178,7 +178,7 @@ def _verdict(subject: str, mode: str, found: pd.DataFrame) -> Verdict:
             f"it is read {EARLY} or more tokens ahead in {lens['read'].mean():.0%} of the "
             f"{len(lens):,} of {found.index.nunique():,} replies that write it, with "
             f"{worded(lift)} over its floor and {beyond}"
-            f"{caveat(answers[answer], answer, 'trial')}"
+            f"{caveat(answers[answer], answer)}"
         )
     sentence = f"{claim}, when {mode}: {figures}"
     return verdict_on(lift, READABILITY, answer, sentence, JACOBIAN, metric=f"{subject}, {mode}")

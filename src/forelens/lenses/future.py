@@ -288,9 +288,10 @@ def _train(
     model, (layer, given, states) = worker.model, task
     if isinstance(given, list):
         inputs = torch.cat([text_features(model, t.ids, _positions(t)).half().cpu() for t in given])
+        decay = TEXT_DECAY
     else:  # An array that Ray has sent is read-only.
         inputs = torch.from_numpy(np.require(given, requirements="W")).view(len(labels.mass), -1)
-    decay = TEXT_DECAY if layer == TEXT_LAYER else LENS_DECAY
+        decay = LENS_DECAY
     matrix, bias = worker.kept(MapTrainer).train(inputs, labels, counts[: model.head.tokens], decay)
     # The final norm forgets the scale, so one is chosen that suits float16.
     scale = 1 / matrix.abs().max().clamp(min=1e-30)

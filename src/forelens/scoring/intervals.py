@@ -64,6 +64,8 @@ class Effect:
     questions: int
     targets: int
     margin: float
+    unit: str = "target"
+    """What `targets` counts."""
 
     @property
     def inside_margin(self) -> bool:

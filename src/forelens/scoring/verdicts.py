@@ -197,7 +197,7 @@ def difference_claim(answer: str, lens: str, against: str, measure: Measure) -> 
     return capitalised(claim.format(lens=lens, against=against, measure=measure.phrase))
 
 
-def caveat(effect: Effect, answer: str, unit: str = "target") -> str:
+def caveat(effect: Effect, answer: str) -> str:
     """Any sentence that qualifies an answer: how small the effect is, or how thin the evidence."""
     margin = f"the margin of {effect.margin:g}"
     if answer == TOO_FEW:
@@ -208,7 +208,7 @@ def caveat(effect: Effect, answer: str, unit: str = "target") -> str:
     if not effect.inside_margin:
         return ""
     if answer == INCONCLUSIVE and not effect.enough_targets:
-        return f" That is inside {margin}, but on only {counted(effect.targets, unit)}."
+        return f" That is inside {margin}, but on only {counted(effect.targets, effect.unit)}."
     if answer in ("yes", "better", "worse"):
         return f" The effect is small: inside {margin}."
     return f" That is inside {margin}."
