@@ -125,8 +125,9 @@ class _Batch:
             right = row.advance(feed.tokens, tokens)
             if self.guesser is not None and row in guesses:
                 self.guesser.learn(guesses[row][: len(tokens) - 1], right)
-        self._remove([row for row in self.rows if not row.ahead or row.task.finished])
-        advanced, self.tasks = self.tasks, [task for task in self.tasks if not task.finished]
+        finished = {row.task for row in self.rows if not row.writes and row.task.finished}
+        self._remove([row for row in self.rows if not row.ahead or row.task in finished])
+        advanced, self.tasks = self.tasks, [task for task in self.tasks if task not in finished]
         self.crowded &= len(self.tasks) == len(advanced)
         return advanced
 

@@ -107,14 +107,19 @@ class Task:
     def finished(self) -> bool:
         return all(branch.ending for branch in self.branches)
 
+    def is_written(self, branch: Branch) -> bool:
+        """Whether the branch has drawn its last token."""
+        written = branch.output_ids
+        return len(written) >= self.budget or (bool(written) and written[-1] in self.stop_ids)
+
     def ending_of(self, branch: Branch) -> Ending | None:
         """How the branch has ended, if it has nothing more to write or score."""
         job, written = self.job, branch.output_ids
         if job.score_from and job.score_from + len(branch.log_probs) < len(job.prompt_ids):
             return None
-        if written and written[-1] in self.stop_ids:
-            return "stop"
-        return "length" if len(written) >= self.budget else None
+        if not self.is_written(branch):
+            return None
+        return "stop" if written and written[-1] in self.stop_ids else "length"
 
     def demand(self) -> Demand:
         prompt, written = len(self.job.prompt_ids), max(len(b.output_ids) for b in self.branches)
@@ -165,24 +170,19 @@ class Row:
     ids: list[int]
     """The prompt, and what has been written."""
     siblings: Sequence["Row"] = ()
+    writes: bool = field(init=False)
+    """Whether it has more tokens to draw."""
+    ahead: int = field(init=False)
+    """How many known tokens it has yet to be fed. A last token is fed only to draw another."""
     _characters: str = ""
+
+    def __post_init__(self) -> None:
+        self._take_stock()
 
     def searchable(self) -> str:
         """Its tokens as one character each, in which a search runs at the speed of C."""
         self._characters += "".join(map(chr, self.ids[len(self._characters) :]))
         return self._characters
-
-    @property
-    def ahead(self) -> int:
-        """How many known tokens it has yet to be fed. A last token is fed only to draw another."""
-        return len(self.ids) - self.position - (not self.writes)
-
-    @property
-    def writes(self) -> bool:
-        written = self.branch.output_ids
-        return len(written) < self.task.budget and not (
-            written and written[-1] in self.task.stop_ids
-        )
 
     def edited_at(self, position: int) -> bool:
         return self.edit is not None and position in self.edit.positions
@@ -205,9 +205,19 @@ class Row:
         for token in drawn:
             self.ids.append(token)
             self.branch.output_ids.append(token)
-            if right == len(guesses) or token != guesses[right] or not self.writes:
+            if (
+                right == len(guesses)
+                or token != guesses[right]
+                or self.task.is_written(self.branch)
+            ):
                 break
             right += 1
         self.position += len(fed) - len(guesses) + right
-        self.branch.ending = self.task.ending_of(self.branch)
+        self._take_stock()
+        self.branch.ending = None if self.writes else self.task.ending_of(self.branch)
         return right
+
+    def _take_stock(self) -> None:
+        # A GPU waits while every row is looked at, several times a step.
+        self.writes = not self.task.is_written(self.branch)
+        self.ahead = len(self.ids) - self.position - (not self.writes)

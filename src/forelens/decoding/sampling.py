@@ -107,9 +107,11 @@ class Guesser:
         """
         # A guess costs one token, and a right one saves a token's share of a step.
         least_chance = rows / (rows + self._free)
-        if max(map(self._chance, ENDINGS)) <= least_chance:
+        paying = [size for size in ENDINGS if self._chance(size) > least_chance]
+        if not paying:
             return [[] for _ in texts]
-        return [self._following(text(), least_chance) for text in texts]
+        sizes = [size for size in ENDINGS if size >= min(paying)]
+        return [self._following(text(), sizes, least_chance) for text in texts]
 
     def learn(self, guesses: Sequence[Guess], right: int) -> None:
         for number, guess in enumerate(guesses[: right + 1]):
@@ -119,14 +121,21 @@ class Guesser:
     def _chance(self, matched: int) -> float:
         return self._right[matched] / self._tried[matched]
 
-    def _following(self, text: str, least_chance: float) -> list[Guess]:
+    def _following(self, text: str, sizes: Sequence[int], least_chance: float) -> list[Guess]:
         chance = 1.0
         found: list[Guess] = []
         while len(found) < MOST_GUESSES:
-            places = ((size, text.rfind(text[-size:], 0, -1)) for size in ENDINGS)
-            matched, place = next((pair for pair in places if pair[1] >= 0), (0, 0))
+            matched, place = _earlier_ending(text, sizes)
             if not matched or (chance := chance * self._chance(matched)) <= least_chance:
                 break
             text += text[place + matched]
             found.append(Guess(ord(text[-1]), matched))
         return found
+
+
+def _earlier_ending(text: str, sizes: Sequence[int]) -> tuple[int, int]:
+    """The first size of ending that came earlier in the text too, and where it last did; or 0."""
+    for size in sizes:
+        if (place := text.rfind(text[-size:], 0, -1)) >= 0:
+            return size, place
+    return 0, 0
