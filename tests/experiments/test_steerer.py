@@ -72,6 +72,8 @@ def test_any_lens_edits_a_users_model_as_a_plain_hook_does(network):
         (lambda s: s.score(HELD, s.remove(HELD, 1)), "nothing to score"),
         (lambda s: s.generate(""), "Give some text"),
         (lambda s: s.generate([10**6]), "this model's vocabulary"),
+        (lambda s: s.generate([1.5, 2]), "Give one text"),
+        (lambda s: s.generate(["1", "2"]), "Give one text"),
     ],
 )
 def test_mistakes_get_a_message(network, mistake, message):

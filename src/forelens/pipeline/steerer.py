@@ -1,5 +1,6 @@
 """A researcher's own edit: add, remove or swap a word's direction, then generate or score."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -143,7 +144,7 @@ class Steerer:
 
     def _ids(self, text: Text) -> list[int]:
         chat = self.model.chat
-        ids = chat.encode_document(text) if isinstance(text, str) else [int(each) for each in text]
+        ids = chat.encode_document(text) if isinstance(text, str) else _listed_ids(text)
         if not (len(text) and all(0 <= token < self.model.head.tokens for token in ids)):
             raise SettingsError("Give some text, or ids from this model's vocabulary.")
         if chat.context is not None and len(ids) >= chat.context:
@@ -152,6 +153,13 @@ class Steerer:
                 f"{chat.context:,}. Shorten it."
             )
         return ids
+
+
+def _listed_ids(given: Sequence[int]) -> list[int]:
+    try:
+        return [operator.index(each) for each in given]
+    except TypeError:
+        raise SettingsError(f"Give one text, as a string or ids, not {given!r:.60}.") from None
 
 
 def _indices(name: str, given: Indices) -> list[int]:
