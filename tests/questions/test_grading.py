@@ -205,6 +205,23 @@ def test_a_reply_that_was_cut_off_counts_only_what_it_finished_saying(reply, cor
     assert grade(reply, Question("1", "How many?", answer="12"), is_whole=False).correct is correct
 
 
+@pytest.mark.parametrize(
+    ("reply", "correct"),
+    [
+        ("Ana packs 5 crates with 8 jars each. The jars that are left come to:\n$$\n5", None),
+        ("Her crates hold 40 jars in all. Some of those", None),
+        ("Her crates hold jars. In all they hold **40** jars. Some of those", None),
+        ("5 * 8 = 40.\nSome of those", None),
+        ("Ana has **37** jars left. That is because", True),
+        ("37 jars. That is because", True),
+        ("Her crates hold 40 jars. The answer is 38 jars. That is because", False),
+    ],
+)
+def test_a_calculation_that_was_cut_off_is_not_graded_on_its_first_steps(reply, correct):
+    asked = "Ana packs 5 crates with 8 jars each, and breaks 3 jars. How many jars are left?"
+    assert grade(reply, Question("1", asked, answer="37"), is_whole=False).correct is correct
+
+
 PETS = "Tom has a dog. Ann has a cat. Who has a dog?"
 HEIGHTS = "Tom is taller than Ann. Ann is taller than Bo. Who is the shortest?"
 TOWER = "The Eiffel Tower is in Paris, far from Lyon.\n\nWhere is the Eiffel Tower?"

@@ -155,6 +155,15 @@ def find_statement(
         answers = list(filter(has_answer, [replace(claims[0], is_announced=True)]))
     if _WORKING.match(sentences[0]) or (len(answers) > 1 and _is_a_step(answers, question)):
         return _conclusion(claims, question, has_answer) if is_whole else None
+    if not is_whole and _FIGURE.search(question):
+        # The start of a calculation is full of figures, and its result may be yet to come.
+        answers = [
+            each
+            for each in answers
+            if each is claims[0]
+            and "=" not in each.text
+            and (_stresses_news(each, question) or _is_short(each))
+        ]
     # A reply that asks itself questions gives bare answers to those.
     return _response(answers, question, may_be_bare=not _asks(sentences[0]))
 
@@ -259,9 +268,8 @@ def _response(claims: list[Statement], question: str, *, may_be_bare: bool) -> S
     def merit(numbered: tuple[int, Statement]) -> float:
         number, statement = numbered
         is_first, is_last = number == 0, number == len(claims) - 1
-        is_short = len(words(statement.text)) <= 4 and not _LABEL.match(statement.text)
         repeats = len(words(statement.text)) > 2 and statement.plain in _sentences(question)
-        is_bare = is_short and is_first and may_be_bare and not repeats
+        is_bare = _is_short(statement) and is_first and may_be_bare and not repeats
         concludes = bool(_CONCLUDING.match(statement.text))
         place = 0.3 * is_first + 0.05 * is_last + (0.2 + 0.15 * is_last) * concludes + 2 * is_bare
         elaborates = not is_first and bool(_ELABORATING.match(statement.text))
@@ -278,12 +286,18 @@ def _response(claims: list[Statement], question: str, *, may_be_bare: bool) -> S
 def _responsiveness(statement: Statement, question: str) -> float:
     """How much a sentence looks like the question with its answer filled in."""
     asked, said = content_stems(asking_part(question)), content_stems(statement.text)
-    is_label = re.match(r"\*\*[^*]+(?::\*\*|\*\*:)", statement.text)
-    stresses_news = not is_label and any(
-        set(words(b)) - set(words(question)) for b in statement.bold
-    )
     shared = len(asked & said) / max(len(asked), 1)
-    return shared + 0.9 * bool(focus_of(question) & said) + 0.4 * stresses_news
+    has_focus = bool(focus_of(question) & said)
+    return shared + 0.9 * has_focus + 0.4 * _stresses_news(statement, question)
+
+
+def _stresses_news(statement: Statement, question: str) -> bool:
+    is_label = re.match(r"\*\*[^*]+(?::\*\*|\*\*:)", statement.text)
+    return not is_label and any(set(words(b)) - set(words(question)) for b in statement.bold)
+
+
+def _is_short(statement: Statement) -> bool:
+    return len(words(statement.text)) <= 4 and not _LABEL.match(statement.text)
 
 
 def asking_part(question: str) -> str:
