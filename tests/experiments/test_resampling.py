@@ -64,18 +64,28 @@ def test_its_verdicts_say_so(decided):
     assert on_disk["forced_answer"].tolist() == decided.answers["forced_answer"].tolist()
 
 
-def test_an_answer_is_not_called_decided_if_continuations_reach_others(decided, tmp_path):
+def with_one_continuation(decided, tmp_path, part):
+    """The run, with this `part` of one continuation as the reply of them all."""
     folder = RunFolder(shutil.copytree(decided.path, tmp_path / "run"))
     rows = pd.read_parquet(folder.path / "trials" / "resampling")
     is_continued = (rows["experiment"] == "continued") & rows["cut"].notna()
-    one_reply = rows.loc[is_continued, "output_ids"].iloc[0][-4:]
+    one_reply = rows.loc[is_continued, "output_ids"].iloc[0][part]
     rows["output_ids"] = rows["output_ids"].mask(is_continued, pd.Series([one_reply] * len(rows)))
     rows.loc[is_continued, "answer_start"] = rows.loc[is_continued, "cut"]
     shutil.rmtree(folder.path / "trials" / "resampling")
     (folder.path / "trials" / "resampling").mkdir()
     rows.to_parquet(folder.path / "trials" / "resampling" / "part-000001.parquet")
-    verdict = answers_of(fl.rescore(folder.path))["decided"]
+    return fl.rescore(folder.path)
+
+
+def test_an_answer_is_not_called_decided_if_continuations_reach_others(decided, tmp_path):
+    verdict = answers_of(with_one_continuation(decided, tmp_path, slice(-4, None)))["decided"]
     assert verdict.answer == "inconclusive" and "decided" not in verdict.sentence
+
+
+def test_a_continuation_that_was_cut_off_before_its_answer_does_not_disagree(decided, tmp_path):
+    results = with_one_continuation(decided, tmp_path, slice(-4, -3))
+    assert results.answers["continued"].isna().all()
 
 
 def test_a_larger_limit_adds_only_new_questions(decided, tmp_path):

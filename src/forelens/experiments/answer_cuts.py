@@ -130,6 +130,14 @@ class CutThought:
         options = dict(zip(ascii_uppercase, own.choices, strict=False))
         return options.get(own.answer or "", own.answer or "")
 
+    def reply_in(self, cut: int, output_ids: Sequence[int], answer_start: int) -> str | None:
+        """A continuation's reply. None if it was cut off before it gave an answer."""
+        ids = [*self.trace.ids[:cut], *output_ids][answer_start:]
+        reply = self.vocabulary.text(ids, keep_special=False)
+        return (
+            reply if self._stopped(ids) or grade(reply, self._own, is_whole=False).stated else None
+        )
+
     def reaches(self, reply: str, answer: str | None = None) -> bool:
         """Whether another reply gives the final answer, or else this forced `answer`."""
         stated = None if answer is None else _graded(answer, self._own).stated or answer
@@ -142,7 +150,10 @@ class CutThought:
 
     def _answer_in(self, ids: Sequence[int]) -> str:
         answer, *after = ANSWER_END.split(self.vocabulary.text(ids, keep_special=False))
-        return answer.strip() if after or self.vocabulary.special.intersection(ids[-1:]) else ""
+        return answer.strip() if after or self._stopped(ids) else ""
+
+    def _stopped(self, ids: Sequence[int]) -> bool:
+        return not self.vocabulary.special.isdisjoint(ids[-1:])
 
     @property
     def _own(self) -> Question:

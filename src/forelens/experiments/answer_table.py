@@ -68,12 +68,13 @@ def _continued(
     """At each cut, how many continuations reach the final answer, and if any the forced one."""
     found = []
     for (id_, cut), some in _at_cuts(rows, thoughts).groupby(["question_id", "cut"]):
-        thought, finished = thoughts[id_], some.dropna(subset="answer_start")
-        trials.counts["continuations that never finished"] += len(some) - len(finished)
-        replies = [
-            trials.reply([*thought.trace.ids[: int(cut)], *row.output_ids][int(row.answer_start) :])
-            for row in finished.itertuples()
-        ]
+        thought = thoughts[id_]
+        begun = (
+            thought.reply_in(int(cut), row.output_ids, int(row.answer_start))
+            for row in some.dropna(subset="answer_start").itertuples()
+        )
+        replies = [reply for reply in begun if reply is not None]
+        trials.counts["continuations that never finished"] += len(some) - len(replies)
         forced = thought.forced[thought.cuts.index(cut)]
         if replies:
             share = np.mean([thought.reaches(reply) for reply in replies])
