@@ -96,6 +96,9 @@ def pointed_at(url, home):
     environment = folders | dict.fromkeys(switches, "1") | {"HF_HUB_OFFLINE": "0"}
     # The libraries read the environment once, on import.
     settings = folders | dict.fromkeys(switches, True) | {"HF_HUB_OFFLINE": False}
+    # The machine's own timeout suits its real hub, and may be more than a socket can take.
+    settings["HF_HUB_ETAG_TIMEOUT"] = constants.DEFAULT_ETAG_TIMEOUT
+    environment["HF_HUB_ETAG_TIMEOUT"] = str(constants.DEFAULT_ETAG_TIMEOUT)
     template = url + "/{repo_id}/resolve/{revision}/{filename}"
     with ExitStack() as patches:
         for patch in (
