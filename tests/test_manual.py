@@ -63,6 +63,8 @@ def material(tmp_path_factory):
         with (folder / name).open("w", newline="", encoding="utf-8") as file:
             rows = [(question.text, question.answer) for question in QUESTIONS[:10]]
             csv.writer(file).writerows([("question", "answer"), *rows])
+    problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(4)]
+    (folder / "gsm8k.jsonl").write_text("\n".join(map(json.dumps, problems)))
     (folder / "wikitext-2-test.txt").write_text("\n".join(TEXTS), encoding="utf-8")
 
     items = [{"prompt": f"{text} ", "intermediates": ["France"]} for text in TEXTS[:3]]
@@ -89,7 +91,8 @@ def examples(page):
 
 
 def commands(block):
-    """A cluster has tests of its own, and a tiny model few layers, so those flags are left out."""
+    """Without the flags for a cluster, which has tests of its own, or for a large model's sizes."""
+    block = re.sub(r"--max-new-tokens \d{4,}", "", block)
     for line in block.replace("\\\n", " ").splitlines():
         words = shlex.split(re.sub(r"--(ray|layers) \S+", "", line), comments=True)
         if words and Path(words[0]).name == "forelens":
