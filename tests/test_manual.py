@@ -92,9 +92,9 @@ def examples(page):
 
 def commands(block):
     """Without the flags for a cluster, which has tests of its own, or for a large model's sizes."""
-    block = re.sub(r"--max-new-tokens \d{4,}", "", block)
-    for line in block.replace("\\\n", " ").splitlines():
-        words = shlex.split(re.sub(r"--(ray|layers) \S+", "", line), comments=True)
+    block = re.sub(r"--(ray|layers) \S+|--max-new-tokens \d{4,}", "", block.replace("\\\n", " "))
+    for line in block.splitlines():
+        words = shlex.split(line, comments=True)
         if words and Path(words[0]).name == "forelens":
             yield words[1:]
 

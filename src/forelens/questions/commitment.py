@@ -157,13 +157,9 @@ def find_statement(
         return _conclusion(claims, question, has_answer) if is_whole else None
     if not is_whole and _FIGURE.search(question):
         # The start of a calculation is full of figures, and its result may be yet to come.
-        answers = [
-            each
-            for each in answers
-            if each is claims[0]
-            and "=" not in each.text
-            and (_stresses_news(each, question) or _is_short(each))
-        ]
+        first = claims[0]
+        stands_out = _stresses_news(first, question) or _is_short(first)
+        return first if first in answers and stands_out and "=" not in first.text else None
     # A reply that asks itself questions gives bare answers to those.
     return _response(answers, question, may_be_bare=not _asks(sentences[0]))
 
