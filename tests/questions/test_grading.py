@@ -222,6 +222,25 @@ def test_a_calculation_that_was_cut_off_is_not_graded_on_its_first_steps(reply, 
     assert grade(reply, Question("1", asked, answer="37"), is_whole=False).correct is correct
 
 
+MOON = Question("1", "What is the largest moon of the planet with rings?", answer="Titan")
+LEGS = Question("2", "How many legs do three spiders have?", answer="24")
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "correct"),
+    [
+        (MOON, "The planet with rings is **Saturn**. Its largest", None),
+        (MOON, "The planet with rings is Saturn. Its largest moon is Titan. That", True),
+        (MOON, "The largest moon of Saturn is Rhea. That", False),
+        (MOON, "Titan. That", True),
+        (LEGS, "Each of the spiders has 8 legs. So", None),
+        (LEGS, "Three spiders have **24** legs. That", True),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_not_graded_on_its_first_hop(question, reply, correct):
+    assert grade(reply, question, is_whole=False).correct is correct
+
+
 PETS = "Tom has a dog. Ann has a cat. Who has a dog?"
 HEIGHTS = "Tom is taller than Ann. Ann is taller than Bo. Who is the shortest?"
 TOWER = "The Eiffel Tower is in Paris, far from Lyon.\n\nWhere is the Eiffel Tower?"

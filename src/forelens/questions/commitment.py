@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from forelens.english import STOP_WORDS, stem
+from forelens.questions.quantities import NUMBER
 
 LONGEST_REPLY, LONGEST_SENTENCE = 20_000, 1_000
 # A worked reply's conclusion is among this many of its last sentences.
@@ -155,11 +156,14 @@ def find_statement(
         answers = list(filter(has_answer, [replace(claims[0], is_announced=True)]))
     if _WORKING.match(sentences[0]) or (len(answers) > 1 and _is_a_step(answers, question)):
         return _conclusion(claims, question, has_answer) if is_whole else None
-    if not is_whole and _FIGURE.search(question):
+    if not is_whole and NUMBER.search(question):
         # The start of a calculation is full of figures, and its result may be yet to come.
         first = claims[0]
         stands_out = _stresses_news(first, question) or _is_short(first)
         return first if first in answers and stands_out and "=" not in first.text else None
+    if not is_whole and (focus := focus_of(question)):
+        # A sentence that leaves out what is asked for may be only the first of two hops.
+        answers = [each for each in answers if focus & content_stems(each.text) or _is_short(each)]
     # A reply that asks itself questions gives bare answers to those.
     return _response(answers, question, may_be_bare=not _asks(sentences[0]))
 
