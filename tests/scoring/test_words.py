@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from forelens.records import Vocabulary
@@ -111,3 +112,10 @@ def test_a_form_counts_from_its_own_token_after_broken_characters():
     words = Words(Vocabulary((b"\xe4\xb8", b"\xad", b"\xff", b" apples", b" apple"), frozenset()))
     word, seen_at, _ = words.first_occurrences([0, 1, 2, 0, 2, 3, 2])
     assert seen_at[word == 4].tolist() == [5]
+
+
+def test_a_ranked_list_keeps_each_content_word_at_its_first_place():
+    words, (paris, rome, comma, again) = read(" Paris", " Rome", ",", "paris")
+    lists = np.array([[rome, again, comma, paris, rome], [paris] * 5, [comma] * 5])
+    found = words.among(lists).tolist()
+    assert found == [[rome, paris, -1, -1, -1], [paris, -1, -1, -1, -1], [-1] * 5]

@@ -129,8 +129,9 @@ class Words:
     def among(self, tokens: np.ndarray) -> np.ndarray:
         """The distinct content words of each row of `tokens`, in order, and then -1."""
         words = np.where(self.has_content[tokens], self.of_token[tokens], -1)
-        repeats = np.tril(words[..., :, None] == words[..., None, :], -1).any(-1)
-        words[repeats] = -1
+        order = np.argsort(words, kind="stable")
+        grouped = np.take_along_axis(words, order, -1)
+        np.put_along_axis(words, order, np.where(np.diff(grouped, prepend=-1), grouped, -1), -1)
         return np.take_along_axis(words, np.argsort(words < 0, kind="stable"), -1)
 
     def _other_forms(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
