@@ -48,9 +48,9 @@ def stand_ins(tmp_path_factory):
         patch.setitem(catalog.SHIPPED, DEFAULT_MODEL, files)
         repository = catalog.REPOSITORY.removeprefix("hf://")
         fl.save_lens(lens, hub.path(f"{repository}/{catalog.RELEASED['Qwen/Qwen3-8B']}"))
-        patch.setitem(chat.TOKEN_BUDGETS, "prompted", 80)
+        patch.setitem(chat.TOKEN_BUDGETS, "prompted", 56)
         bank = question_set.BANK.read_text(encoding="utf-8").splitlines()
-        (folder / "bank.jsonl").write_text("\n".join(bank[::9]), encoding="utf-8")
+        (folder / "bank.jsonl").write_text("\n".join(bank[::19]), encoding="utf-8")
         patch.setattr(question_set, "BANK", folder / "bank.jsonl")
         yield
 

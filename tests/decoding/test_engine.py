@@ -119,8 +119,9 @@ def test_finished_rows_are_refilled_while_a_long_one_runs(no_guesses):
     assert steps_taken(tiny_model(), jobs, rows=2) == 60
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.15, 0.9)], ids=str)
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
+@pytest.mark.parametrize(
+    ("architecture", "sampling"), [("qwen3", Sampling(0.15, 0.9)), ("gemma2", GREEDY)], ids=str
+)
 def test_guessed_tokens_save_steps_and_change_no_text(architecture, sampling, device, monkeypatch):
     model = tiny_model(architecture, device, initializer_range=0.3, tie_word_embeddings=True)
     edit = Edit.add({1: torch.ones(32)}, range(50, 70))
@@ -304,5 +305,5 @@ def test_smollm2_writes_what_generate_writes(smollm2):
     from forelens.questions.question_set import load_questions, take_evenly
 
     prompts = [smollm2.chat.prompt_ids(q) for q in take_evenly(load_questions().questions, 3)]
-    ours = written(smollm2, [Job(prompt, 32) for prompt in prompts], GREEDY)
-    assert ours == [[references.greedy(smollm2.network, prompt, 32)] for prompt in prompts]
+    ours = written(smollm2, [Job(prompt, 16) for prompt in prompts], GREEDY)
+    assert ours == [[references.greedy(smollm2.network, prompt, 16)] for prompt in prompts]

@@ -99,7 +99,6 @@ def test_unfinished_thoughts_go_on_from_where_they_were(model_folder, tmp_path, 
     rarely = {"forelens.store.updates.SAVE_SECONDS": 1e9} if sent == signal.SIGINT else {}
     stopped(arguments(out), sent, STEP, whole.calls[STEP] - 10, tmp_path / "log", rarely)
     assert stored_rows(RunFolder(out).traces) < 2
-    other = shutil.copytree(out, tmp_path / "other")
 
     with counting_calls([STEP]) as calls:
         outcome = succeed(*arguments(out))
@@ -107,10 +106,14 @@ def test_unfinished_thoughts_go_on_from_where_they_were(model_folder, tmp_path, 
     assert "unfinished thoughts, of" in outcome.err
     assert_same_run(out, whole.path, batched_alike=False)
 
-    shutil.rmtree(other / "traces", ignore_errors=True)
-    assert "were not taken up" in succeed(*arguments(other), "--temperature", 1.5).err
-    succeed(*arguments(tmp_path / "hot"), "--temperature", 1.5)
-    assert_same_run(other, tmp_path / "hot")
+
+def test_unfinished_thoughts_are_not_taken_up_under_other_settings(model_folder, tmp_path):
+    out, hot = tmp_path / "run", tmp_path / "hot"
+    arguments = tiny_study(model_folder, out, "--limit", 2)
+    stopped(arguments, signal.SIGKILL, STEP, 10, tmp_path / "log")
+    assert "were not taken up" in succeed(*arguments, "--temperature", 1.5).err
+    succeed(*tiny_study(model_folder, hot, "--limit", 2, "--temperature", 1.5))
+    assert_same_run(out, hot)
 
 
 @pytest.mark.parametrize(

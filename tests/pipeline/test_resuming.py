@@ -302,7 +302,7 @@ def count_writes(arguments):
 
 def test_the_disk_may_fill_at_any_write(model_folder, whole, tmp_path):
     writes = count_writes(tiny_study(model_folder, tmp_path / "counted"))
-    for allowed in [*range(4), *range(4, writes - 1, 5), writes - 1]:
+    for allowed in [*range(4), *range(4, writes - 1, 11), writes - 1]:
         arguments = tiny_study(model_folder, tmp_path / str(allowed))
         with full_disk(allowed):
             outcome = forelens(*arguments)

@@ -20,6 +20,10 @@ from tests.support.instruments import build_instruments, fit_and_run
 _SLOW_IMPORTS = [
     "pytest",
     "forelens.cli",
+    "forelens.report.results",
+    "forelens.report.page",
+    "forelens.report.terminal",
+    "pyarrow.dataset",
     *(f"forelens.pipeline.{name}" for name in ("study", "fit", "experiment")),
     *(f"forelens.experiments.{name}" for name in ("steering", "thinking")),
     "transformers.models.qwen3.modeling_qwen3",
@@ -37,6 +41,7 @@ _SMALL_STEPS = {
     "forelens.pipeline.experiment.MOST_ROWS": {"cpu": 2},
     "forelens.pipeline.fit.LONGEST_WAIT_SECONDS": 0,
     "forelens.pipeline.fit.SAVE_SECONDS": 0,
+    "forelens.report.page.study_charts": lambda *_: [],
     "forelens.report.page.export_charts": lambda *_: {},
 }
 
