@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+PIP = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: run test lint benchmark
 
@@ -8,7 +8,7 @@ run: $(VENV)/.installed
 	$(VENV)/bin/forelens run
 
 test: $(VENV)/.developing
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses auto --dist loadfile
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.developing
 	$(VENV)/bin/ruff check

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
+LONGEST_FILES = ("test_ray_pool.py", "test_kills.py", "test_manual.py", "test_resuming.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,6 +15,11 @@ def own_record_of_locations(tmp_path_factory):
     os.environ["HF_HOME"] = huggingface_hub.constants.HF_HOME
     os.environ.setdefault("PLAYWRIGHT_BROWSERS_PATH", str(Path.home() / ".cache/ms-playwright"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def pytest_runtest_setup(item):
