@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-PIP = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: run test lint benchmark
 

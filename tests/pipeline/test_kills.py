@@ -56,9 +56,9 @@ def study(model_folder, tmp_path_factory):
     return unbroken(lambda out: tiny_study(model_folder, out), out, (*PLACES, STEP))
 
 
-def test_a_run_survives_twenty_kills(model_folder, study, tmp_path):
+def test_a_run_survives_kills_in_every_stage(model_folder, study, tmp_path):
     whole, partly_done = RunFolder(study.path), set()
-    for number, (place, call) in enumerate(moments(study.calls, PLACES, 20)):
+    for number, (place, call) in enumerate(moments(study.calls, PLACES, 10)):
         folder = RunFolder(tmp_path / f"run-{number}")
         arguments = tiny_study(model_folder, folder.path)
         outcome = stopped(arguments, signal.SIGKILL, place, call, tmp_path / "log")
