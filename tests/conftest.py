@@ -28,6 +28,8 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    elif item.get_closest_marker("slow") and not os.environ.get("FORELENS_SLOW_TESTS"):
+        pytest.skip("set FORELENS_SLOW_TESTS=1 to run the slowest tests")
     if item.get_closest_marker("large_model") and not os.environ.get("FORELENS_LARGE_MODELS"):
         pytest.skip("set FORELENS_LARGE_MODELS=1 to download Qwen3-8B")
 

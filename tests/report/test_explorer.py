@@ -191,6 +191,7 @@ def test_a_full_explorer_takes_reported_questions_of_each_kind_in_turn(results, 
     assert len({thought.question.kind for thought in list(held)[:4]}) == 4
 
 
+@pytest.mark.slow
 def test_a_long_thought_keeps_every_position_and_says_how_many_layers_it_lost(browser, tmp_path):
     peek = make_peek(tmp_path / "run", layers=35, thought_tokens=(8000, 8000))
     assert set(peek.thought.focus.values()) <= set(kept_readouts(peek.thought))
@@ -223,6 +224,7 @@ def test_a_rank_map_tells_of_a_cell_and_a_click_holds_it(browser, tmp_path):
     peek = make_peek(tmp_path / "run")
     positions = peek.thought.positions
     with opened(browser, peek.save(tmp_path / "peek.html"), has_touch=True) as page:
+        page.wait_for_selector("#explorer[data-thought]")
         canvas, told = page.locator("canvas").last, page.locator(".rank-map output").last
         box = canvas.bounding_box()
 
