@@ -111,7 +111,11 @@ def workplace(material, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(is_runnable(*example) for example in examples(page))],
+    [
+        pytest.param(page, marks=pytest.mark.slow if page.name == "findings.md" else ())
+        for page in PAGES
+        if any(is_runnable(*example) for example in examples(page))
+    ],
     ids=lambda page: page.name,
 )
 def test_a_pages_examples_run_in_order(page, workplace):

@@ -77,7 +77,14 @@ def decoded(model, monkeypatch, *, replayed):
         return decode_all(model, jobs, Sampling(0.9), stop_ids=set(), rows=6), *replayers
 
 
-@pytest.mark.parametrize("architecture", [name for name in ROUTES if ROUTES[name].cuda_graphs])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(name, marks=() if name in ("qwen3", "llama") else pytest.mark.slow)
+        for name in ROUTES
+        if ROUTES[name].cuda_graphs
+    ],
+)
 def test_replayed_steps_equal_plain_ones(architecture, device, monkeypatch):
     model = tiny_model(architecture, device)
     if device == "cpu":

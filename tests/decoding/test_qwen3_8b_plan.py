@@ -95,6 +95,7 @@ def test_steering_at_the_end_of_long_thoughts_fits(card):
     assert [len(branch.log_probs) for job in found for branch in job] == [24] * 2 * 14
 
 
+@pytest.mark.slow
 def test_removal_at_every_step_of_long_thoughts_fits(card):
     _, model, lens = card
     labels, words = ["jacobian", "logit", "random"] * 20, np.arange(model.head.tokens)

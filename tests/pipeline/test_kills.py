@@ -151,6 +151,7 @@ def planner(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("command", "name"), [("steer", "steering"), ("thinking", "thinking")])
+@pytest.mark.slow
 def test_an_experiment_survives_kills(planner, tmp_path, command, name):
     def arguments(out):
         if not out.exists():

@@ -89,6 +89,7 @@ def test_a_run_loses_a_node_thinking_and_another_reading(nodes, model_folder, tm
 
 
 @pytest.mark.parametrize(("fit", "lost"), [("fit_jacobian", 1), ("fit_tuned", 0)])
+@pytest.mark.slow
 def test_a_fit_of_a_model_object_may_lose_a_node(nodes, capsys, fit, lost):
     tokenizer = tiny_tokenizer()
     model = fl.load_model(tiny_network("qwen3", tokenizer), tokenizer)
@@ -101,6 +102,7 @@ def test_a_fit_of_a_model_object_may_lose_a_node(nodes, capsys, fit, lost):
     torch.testing.assert_close(spread.matrices, alone.matrices, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_experiments_run_on_ray_and_may_lose_a_node(nodes, tmp_path):
     alone = planner_run(tmp_path)
     spread = shutil.copytree(alone, tmp_path / "spread")
