@@ -4,6 +4,8 @@ const picker = explorer.querySelector(".picker");
 const text = explorer.querySelector(".thought");
 const packed = JSON.parse(document.querySelector("#thoughts").textContent);
 
+// The number of the thought that is shown, or is being unpacked.
+let wanted;
 let thought;
 let at;
 // A click holds the position, so that the pointer can cross the text without changing it.
@@ -16,7 +18,7 @@ async function unpack(base64) {
 }
 
 async function open(number, position) {
-  picker.value = number;
+  picker.value = wanted = String(number);
   const unpacked = await unpack(packed[number]);
   if (picker.value !== String(number)) return;
   thought = new Thought(unpacked);
@@ -92,5 +94,5 @@ document.addEventListener("click", async ({ target }) => {
 });
 
 // After Back, a browser may restore the picker without telling of the change.
-addEventListener("pageshow", () => explorer.dataset.thought !== picker.value && open(picker.value));
+addEventListener("pageshow", () => wanted !== picker.value && open(picker.value));
 open(0);
