@@ -88,29 +88,29 @@ def test_a_run_loses_a_node_thinking_and_another_reading(nodes, model_folder, tm
     assert (ours.model, ours.lenses) == (theirs.model, theirs.lenses)
 
 
-@pytest.mark.parametrize(("fit", "lost"), [("fit_jacobian", 1), ("fit_tuned", 0)])
+@pytest.mark.parametrize("fit", ["fit_jacobian", "fit_tuned"])
 @pytest.mark.slow
-def test_a_fit_of_a_model_object_may_lose_a_node(nodes, capsys, fit, lost):
+def test_a_fit_of_a_model_object_loses_a_node(nodes, capsys, fit):
     tokenizer = tiny_tokenizer()
     model = fl.load_model(tiny_network("qwen3", tokenizer), tokenizer)
     corpus = [f"What is {n} times {n + 1}? " * 5 for n in range(6)]
     alone = getattr(fl, fit)(model, corpus, prompts=6)
-    with losing(*(nodes.add() for _ in range(lost))):
+    with losing(nodes.add()):
         spread = getattr(fl, fit)(model, corpus, prompts=6, device="cpu", ray=nodes.address)
-    assert capsys.readouterr().err.count(DEATH) == lost
+    assert capsys.readouterr().err.count(DEATH) == 1
     assert spread.provenance == alone.provenance
     torch.testing.assert_close(spread.matrices, alone.matrices, rtol=0, atol=0)
 
 
 @pytest.mark.slow
-def test_the_experiments_run_on_ray_and_may_lose_a_node(nodes, tmp_path):
+def test_each_experiment_loses_a_node(nodes, tmp_path):
     alone = planner_run(tmp_path)
     spread = shutil.copytree(alone, tmp_path / "spread")
     for command in ("steer", "thinking"):
         succeed(*tiny_experiment(command, alone))
-    succeed(*tiny_experiment("steer", spread, "--ray", nodes.address))
-    with losing(nodes.add()):
-        assert DEATH in succeed(*tiny_experiment("thinking", spread, "--ray", nodes.address)).err
+        with losing(nodes.add()):
+            assert DEATH in succeed(*tiny_experiment(command, spread, "--ray", nodes.address)).err
+        nodes.shrink()
     assert_same_run(spread, alone)
 
 
